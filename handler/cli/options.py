@@ -1,0 +1,47 @@
+"""Options that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import UsageError
+
+Model = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A folder, a Hub id (org/name@revision), a gs:// prefix or a .mar."),
+]
+Task = Annotated[str | None, typer.Option(help="Read from the model's files when unset.")]
+Precision = Annotated[str | None, typer.Option(help="auto, float32, bfloat16, float16, 8bit or 4bit.")]
+Quantization = Annotated[
+    str | None, typer.Option(help="8bit, 4bit, int8, awq or gptq. Read from the checkpoint when unset.")
+]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[NAME=]URI", help="A LoRA adapter; repeat for more. Without NAME, it is the default."
+    ),
+]
+TrustRemoteCode = Annotated[
+    bool | None, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace existing output.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")]
+
+
+def adapter_flags(values: list[str] | None) -> dict[str, Any]:
+    """Turn repeated `--adapter [NAME=]URI` into the flags `adapter` and `adapters`."""
+    from ..settings import ADAPTER_NAME, DEFAULT_ADAPTER
+
+    uris: dict[str, str] = {}
+    for value in values or ():
+        name, separator, uri = value.partition("=")
+        if not (separator and ADAPTER_NAME.fullmatch(name)):
+            name, uri = DEFAULT_ADAPTER, value
+        if name in uris:
+            raise UsageError(
+                f"two adapters are named {name!r}; give each its own name with --adapter NAME=URI"
+            )
+        uris[name] = uri
+    return {"adapter": uris.pop(DEFAULT_ADAPTER, None), "adapters": uris or None}

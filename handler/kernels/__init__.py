@@ -1,0 +1,1 @@
+"""Fast equals of the operations that a model spends its time in."""

@@ -1,0 +1,1 @@
+"""Vertex, Model Garden and OpenAI bodies, to requests and from events."""

@@ -1,0 +1,1 @@
+"""Quantization modes, and the linear layers that they install."""

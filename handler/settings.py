@@ -1,0 +1,197 @@
+"""One typed Settings. Flags win over the environment, which wins over an archive's defaults."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    Json,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from .errors import UsageError
+from .registry import QUANTIZATION_MODES, TASKS
+from .storage import Fetcher, default_cache_dir
+
+GARDEN_TASKS = {
+    "causal-language-modeling-lora": "text-generation",
+    "instruct-lora": "text-generation",
+    "sequence-classification-lora": "text-classification",
+    "text-to-image-lora": "text-to-image",
+}
+# The names by which a request asks for the default adapter, and for no adapter at all.
+DEFAULT_ADAPTER = "default"
+BASE_MODEL = "base"
+ADAPTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+_PRECISION_SPELLINGS = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+}
+_PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+_PRECISIONS_THAT_QUANTIZE = ("8bit", "4bit")
+
+# Variables that others named. Every setting is also MARULA_<NAME>, which comes first.
+_FOREIGN_VARIABLES = {
+    "model": ("AIP_STORAGE_DIR", "AIP_STORAGE_URI", "MODEL_ID", "BASE_MODEL_ID"),
+    "task": ("TASK",),
+    "adapter": ("FINETUNED_LORA_MODEL_PATH",),
+    "precision": ("PRECISION_LOADING_MODE",),
+    "quantization": ("QUANTIZATION",),
+    "trust_remote_code": ("TRUST_REMOTE_CODE",),
+    "hf_token": ("HF_TOKEN",),
+    "log_level": ("LOG_LEVEL",),
+    "port": ("AIP_HTTP_PORT",),
+    "health_route": ("AIP_HEALTH_ROUTE",),
+    "predict_route": ("AIP_PREDICT_ROUTE",),
+}
+_OWNED_BY_ARCHIVE = ("model", "adapter", "adapters", "task", "pins")
+# An archive comes from elsewhere: it may say nothing else, so it cannot allow remote code or open a port.
+ARCHIVE_SETTINGS = (*_OWNED_BY_ARCHIVE, "precision", "quantization", "max_model_len")
+
+_Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Settings(BaseModel):
+    """Build one with `load_settings`. The constructor itself does not read the environment."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    model: str | None = None
+    task: Annotated[str | None, _Lowercase] = None
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Annotated[str | None, _Lowercase] = None
+    trust_remote_code: bool = False
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], _Lowercase] = "auto"
+
+    adapter: str | None = None
+    adapters: dict[str, str] | Json[dict[str, str]] = {}
+    adapter_root: str | None = None
+    max_loaded_adapters: int = Field(32, ge=1)
+
+    hf_token: SecretStr | None = None
+    cache_dir: Path = Field(default_factory=default_cache_dir)
+    # For each gs:// URI of a thin archive, the generation of each object under it.
+    pins: dict[str, dict[str, int]] = {}
+
+    # Instances that run together. Unset, each task picks a number that suits the device.
+    max_batch: int | None = Field(None, ge=1)
+    max_model_len: int | None = Field(None, ge=2)
+    kv_cache_size: ByteSize | None = None
+    speculation: bool = True
+
+    backend: Annotated[Literal["auto", "torchserve", "embedded"], _Lowercase] = "auto"
+    host: str = "127.0.0.1"
+    port: int = Field(8080, ge=0, le=65535)
+    health_route: str | None = None
+    predict_route: str | None = None
+    api_key: SecretStr | None = None
+    max_queue: int = Field(256, ge=1)
+    drain_timeout: float = Field(25, ge=0)
+    log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"], _Lowercase] = "info"
+
+    @property
+    def task_name(self) -> str | None:
+        """The registered task that `task` selects. None means that the model's files decide."""
+        return GARDEN_TASKS.get(self.task, self.task) if self.task else None
+
+    @property
+    def named_adapters(self) -> dict[str, str]:
+        """Every adapter's URI by the name that requests use, the default one included."""
+        return ({DEFAULT_ADAPTER: self.adapter} if self.adapter else {}) | self.adapters
+
+    def fetcher(self) -> Fetcher:
+        token = self.hf_token.get_secret_value() if self.hf_token else None
+        return Fetcher(cache_dir=self.cache_dir, hf_token=token, pins=self.pins)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_precision(cls, values: dict[str, Any]) -> dict[str, Any]:
+        given = str(values.get("precision", "auto")).lower()
+        precision = _PRECISION_SPELLINGS.get(given, given)
+        if precision in _PRECISIONS_THAT_QUANTIZE:
+            quantization = str(values.get("quantization") or precision).lower()
+            if quantization != precision:
+                raise ValueError(f"precision {precision} contradicts quantization {quantization}; set one")
+            return values | {"precision": "auto", "quantization": precision}
+        if precision not in _PRECISIONS:
+            choices = ", ".join(_PRECISIONS + _PRECISIONS_THAT_QUANTIZE)
+            raise ValueError(f"unknown precision {given!r}; choose from: {choices}")
+        if precision == "auto" and str(values.get("task")).lower() == "instruct-lora":
+            precision = "bfloat16"
+        return values | {"precision": precision}
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, task: str | None) -> str | None:
+        return _one_of(task, TASKS.names() + list(GARDEN_TASKS))
+
+    @field_validator("quantization")
+    @classmethod
+    def _known_quantization(cls, mode: str | None) -> str | None:
+        return _one_of(mode, QUANTIZATION_MODES.names())
+
+    @model_validator(mode="after")
+    def _usable_adapter_names(self) -> Self:
+        for name in self.adapters:
+            if name in (BASE_MODEL, DEFAULT_ADAPTER):
+                raise ValueError(f"the adapter name {name!r} is reserved; choose another")
+            if not ADAPTER_NAME.fullmatch(name):
+                raise ValueError(f"the adapter name {name!r} may hold only letters, digits, '.', '_' and '-'")
+        return self
+
+
+def _one_of(value: str | None, choices: list[str]) -> str | None:
+    if value is not None and value not in choices:
+        raise ValueError(f"unknown value {value!r}; choose from: {', '.join(choices)}")
+    return value
+
+
+def variables_of(setting: str) -> tuple[str, ...]:
+    """The environment variables that give a setting, strongest first."""
+    return (f"MARULA_{setting.upper()}", *_FOREIGN_VARIABLES.get(setting, ()))
+
+
+def load_settings(
+    flags: Mapping[str, Any] | None = None,
+    archive: Mapping[str, Any] | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    """Merge and check the settings. A flag that is None and a variable that is empty are unset.
+
+    `archive` is what an opened archive says, with its paths made absolute. Its model replaces the
+    archive's own location, wherever that was given.
+    """
+    packed = {name: value for name, value in (archive or {}).items() if name in ARCHIVE_SETTINGS and value}
+    given = {name: value for name, value in (flags or {}).items() if value is not None}
+    values, origins = dict(packed), dict.fromkeys(packed, "the archive")
+    owns_model = "model" in packed or "adapter" in packed
+    for name in Settings.model_fields:
+        if owns_model and name in _OWNED_BY_ARCHIVE:
+            continue
+        variable = next((each for each in variables_of(name) if environ.get(each, "").strip()), None)
+        if variable:
+            values[name], origins[name] = environ[variable].strip(), variable
+    if archive is not None:
+        given.pop("model", None)
+    values |= given
+    origins |= {name: f"--{name.replace('_', '-')}" for name in given}
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        reason = fault["msg"].removeprefix("Value error, ")
+        origin = origins.get(str(fault["loc"][0])) if fault["loc"] else None
+        raise UsageError(f"{origin}: {reason}" if origin else reason) from None

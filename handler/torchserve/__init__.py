@@ -1,0 +1,1 @@
+"""The TorchServe handler, its configuration and its launcher."""

@@ -1,0 +1,1 @@
+"""Pruning checkpoints, budgeting caches and exporting models."""

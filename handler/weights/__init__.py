@@ -1,0 +1,1 @@
+"""Safetensors headers, sharding, and what kind of model a folder holds."""

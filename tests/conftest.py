@@ -1,0 +1,62 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before any client is imported, and inherited by every server that a test starts.
+os.environ |= {
+    "NO_GCE_CHECK": "true",
+    # A closed loopback port: the storage client then stays anonymous, and on this machine.
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+# Test processes share the cores, and OpenMP threads that spin for one another crawl.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=HealthCheck,
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchserve") and not shutil.which("java") and not os.environ.get("CI"):
+        pytest.skip("TorchServe needs Java")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["MARULA_CACHE_DIR"] = str(tmp_path_factory.mktemp("marula-cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The folder of a tiny random Llama with a chat template. Do not change its files."""
+    from tests import tiny
+
+    return tiny.causal_lm(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_llama, tmp_path_factory):
+    """The folders of two LoRA adapters for `tiny_llama`, by name."""
+    from tests import tiny
+
+    root = tmp_path_factory.mktemp("tiny-adapters")
+    return {
+        "one": tiny.lora(tiny_llama, root / "one", seed=1),
+        "two": tiny.lora(tiny_llama, root / "two", seed=2, r=8, target_modules=["q_proj", "v_proj"]),
+    }
