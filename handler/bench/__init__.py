@@ -1,0 +1,1 @@
+"""The load generator behind `marula bench` and scripts/bench. It needs no torch."""
