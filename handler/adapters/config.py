@@ -1,0 +1,155 @@
+"""What an adapter's adapter_config.json says, read without PEFT or torch."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ..errors import ModelError
+
+CONFIG_FILE = "adapter_config.json"
+
+# Options that matter only in training, or whose effect shows in the saved tensors.
+_INERT_OPTIONS = {
+    *("auto_mapping", "inference_mode", "peft_version", "runtime_config", "lora_dropout"),
+    *("fan_in_fan_out", "bias", "modules_to_tie", "target_modules_to_tie"),
+    *("megatron_core", "qalora_group_size", "velora_config"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_OPTIONS_TO_MERGE = (
+    *("target_parameters", "layer_replication", "use_qalora"),
+    *("use_bdlora", "kasa_config", "monteclora_config"),
+)
+# Every other initialization rewrites the base weights, in training and again when PEFT loads the adapter.
+_INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+# PEFT saves these modules for a classifier, whether or not the config lists them.
+_CLASSIFIER_HEADS = ["classifier", "score"]
+
+
+class AdapterConfig(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
+
+    peft_type: str
+    task_type: str | None = None
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+
+    r: int = Field(8, ge=1)
+    lora_alpha: float = 8
+    rank_pattern: dict[str, Any] = {}
+    alpha_pattern: dict[str, float] = {}
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    init_lora_weights: bool | str = True
+
+    target_modules: list[str] | str = []
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int = []
+    layers_pattern: list[str] | str = []
+    modules_to_save: list[str] = []
+    trainable_token_indices: list[int] | dict[str, list[int]] = []
+    ensure_weight_tying: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, values: Any) -> Any:
+        return {k: v for k, v in values.items() if v is not None} if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _patterns_compile(self) -> Self:
+        try:
+            for pattern in (
+                self.target_modules,
+                self.exclude_modules,
+                *self.rank_pattern,
+                *self.alpha_pattern,
+            ):
+                if isinstance(pattern, str):
+                    re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{error.pattern!r} is not a regular expression") from None
+        return self
+
+    @property
+    def _other_options(self) -> list[str]:
+        return [name for name, value in (self.model_extra or {}).items() if value]
+
+    @property
+    def unsupported_options(self) -> list[str]:
+        """The LoRA options that are set, and that Marula can neither apply nor merge."""
+        known = _INERT_OPTIONS.union(_OPTIONS_TO_MERGE)
+        return [name for name in self._other_options if name not in known] if self.peft_type == "LORA" else []
+
+    @property
+    def reason_to_merge(self) -> str | None:
+        """What in this adapter works only when it is merged into the base weights, if anything."""
+        if self.peft_type != "LORA":
+            return f"peft_type {self.peft_type}"
+        if str(self.init_lora_weights).lower() not in _INITS_THAT_KEEP_THE_BASE:
+            return f"init_lora_weights={self.init_lora_weights}"
+        return next((name for name in self._other_options if name in _OPTIONS_TO_MERGE), None)
+
+    def rank(self, module: str) -> int:
+        return int(_by_pattern(self.rank_pattern, module, self.r))
+
+    def scaling(self, module: str) -> float:
+        rank = self.rank(module)
+        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def saves(self, module: str) -> bool:
+        """Whether the adapter holds its own copy of `module`, or of a module around it."""
+        heads = _CLASSIFIER_HEADS if self.task_type == "SEQ_CLS" else []
+        return any(f".{name}." in f".{module}." for name in self.modules_to_save + heads)
+
+    def targets(self, module: str) -> bool:
+        """Whether PEFT puts a LoRA on `module`."""
+        if self.saves(module) or _selects(self.exclude_modules, module):
+            return False
+        if isinstance(self.target_modules, str) or module in self.target_modules:
+            return _selects(self.target_modules, module)
+        return _selects(self.target_modules, module) and self._transforms_layer_of(module)
+
+    def token_indices(self, module: str) -> list[int]:
+        indices = self.trainable_token_indices
+        if isinstance(indices, list):
+            return indices
+        return next((each for name, each in indices.items() if module.endswith(name)), [])
+
+    def _transforms_layer_of(self, module: str) -> bool:
+        layers = self.layers_to_transform
+        if layers == []:
+            return True
+        stacks = [self.layers_pattern] if isinstance(self.layers_pattern, str) else self.layers_pattern
+        stack = rf"(?:^|\.)(?:{'|'.join(stacks)})" if any(stacks) else r"\.[^.]*"
+        found = re.search(rf"{stack}\.(?P<layer>\d+)\.", module)
+        return found is not None and int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
+
+
+def _selects(selection: list[str] | str, module: str) -> bool:
+    if isinstance(selection, str):
+        return re.fullmatch(selection, module) is not None
+    return any(f".{module}".endswith(f".{name}") for name in selection)
+
+
+def _by_pattern(values: dict[str, float], module: str, default: float) -> float:
+    matches = (value for pattern, value in values.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    return next(matches, default)
+
+
+def read_config(folder: Path) -> AdapterConfig:
+    path = folder / CONFIG_FILE
+    try:
+        return AdapterConfig.model_validate(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise ModelError(f"{folder} is not a PEFT adapter: it has no {CONFIG_FILE}") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = f"{fault['loc'][0]}: " if fault["loc"] else ""
+        raise ModelError(f"{path}: {place}{fault['msg'].removeprefix('Value error, ')}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"{path} cannot be read: {error}") from None
