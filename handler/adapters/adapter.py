@@ -14,7 +14,7 @@ _uids = itertools.count(1)
 
 @dataclass(frozen=True)
 class LowRank:
-    """The weight's change is `b @ a`: `a` is [rank, in], and `b` is [out, rank] with the scaling folded in."""
+    """The weight changes by `b @ a`. `a` is [rank, in]; `b` is [out, rank] and holds the scaling."""
 
     a: Tensor
     b: Tensor
@@ -22,7 +22,7 @@ class LowRank:
 
 @dataclass
 class Edit:
-    """The module's output becomes `scale * (replacement(x) + low_rank(x)) + shift`. Any part may be absent."""
+    """A module's output becomes `scale * (replacement(x) + low_rank(x)) + shift`. Each part is optional."""
 
     replacement: Callable[..., Tensor] | None = None
     low_rank: LowRank | None = None

@@ -15,8 +15,8 @@ from ..errors import ModelError
 from .adapter import Adapter, LowRank
 from .base_model import BaseModel
 from .building import build_adapter
-from .config import read_config
-from .tensors import read_tensors, some, sort_tensors
+from .config import read_adapter_config
+from .tensors import read_tensors, sort_tensors
 
 __all__ = ["Adapter", "AdapterBank", "LowRank"]
 
@@ -71,9 +71,8 @@ class AdapterBank:
     def _read(self, name: str, folder: Path) -> Adapter:
         if getattr(self._base.model, "merged_adapter", None) == folder:
             return Adapter(name, folder, supplies=self._base.model.merged_tensors)
-        config = read_config(folder)
-        if options := config.unsupported_options:
-            raise ModelError(f"the adapter in {folder} sets {some(options)}, which Marula does not support")
+        config = read_adapter_config(folder)
+        config.check_supported(folder)
         if reason := config.reason_to_merge:
             raise ModelError(
                 f"the adapter in {folder} uses {reason}, which works only when merged. Serve it as the "

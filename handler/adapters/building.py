@@ -113,9 +113,7 @@ class _Builder:
             elif next(module.children(), None) is None and owner:
                 edit.replacement = with_tensors(module, tensors).forward
             else:
-                raise self.refuse(
-                    f"changes {owner}.{some(tensors)}, which works only when merged; use marula export --merge"
-                )
+                raise self.refuse(f"changes {owner}.{some(tensors)}, which needs marula export --merge")
 
     def features(self, owner: str) -> tuple[int, int]:
         module, weight = self.base.modules[owner], self.own.get(owner, {}).get("weight")

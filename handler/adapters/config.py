@@ -1,16 +1,16 @@
 """What an adapter's adapter_config.json says, read without PEFT or torch."""
 
-import json
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from ..errors import ModelError
-
-CONFIG_FILE = "adapter_config.json"
+from ..settings import DEFAULT_ADAPTER, Settings
+from ..weights.configs import ADAPTER_CONFIG, Config, read_config
 
 # Options that matter only in training, or whose effect shows in the saved tensors.
 _INERT_OPTIONS = {
@@ -39,7 +39,7 @@ class AdapterConfig(BaseModel):
 
     r: int = Field(8, ge=1)
     lora_alpha: float = 8
-    rank_pattern: dict[str, Any] = {}
+    rank_pattern: dict[str, PositiveInt] = {}
     alpha_pattern: dict[str, float] = {}
     use_rslora: bool = False
     use_dora: bool = False
@@ -78,11 +78,12 @@ class AdapterConfig(BaseModel):
     def _other_options(self) -> list[str]:
         return [name for name, value in (self.model_extra or {}).items() if value]
 
-    @property
-    def unsupported_options(self) -> list[str]:
-        """The LoRA options that are set, and that Marula can neither apply nor merge."""
+    def check_supported(self, folder: Path) -> None:
+        """Refuse a LoRA option that can be neither applied nor merged, or that is unknown."""
         known = _INERT_OPTIONS.union(_OPTIONS_TO_MERGE)
-        return [name for name in self._other_options if name not in known] if self.peft_type == "LORA" else []
+        others = ", ".join(name for name in self._other_options if name not in known)
+        if others and self.peft_type == "LORA":
+            raise ModelError(f"the adapter in {folder} sets {others}, which Marula does not support")
 
     @property
     def reason_to_merge(self) -> str | None:
@@ -136,20 +137,32 @@ def _selects(selection: list[str] | str, module: str) -> bool:
     return any(f".{module}".endswith(f".{name}") for name in selection)
 
 
-def _by_pattern(values: dict[str, float], module: str, default: float) -> float:
+def _by_pattern(values: Mapping[str, float], module: str, default: float) -> float:
     matches = (value for pattern, value in values.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
     return next(matches, default)
 
 
-def read_config(folder: Path) -> AdapterConfig:
-    path = folder / CONFIG_FILE
+def parse_adapter_config(values: Config, name: object) -> AdapterConfig:
     try:
-        return AdapterConfig.model_validate(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        raise ModelError(f"{folder} is not a PEFT adapter: it has no {CONFIG_FILE}") from None
+        return AdapterConfig.model_validate(values)
     except ValidationError as error:
         fault = error.errors()[0]
         place = f"{fault['loc'][0]}: " if fault["loc"] else ""
-        raise ModelError(f"{path}: {place}{fault['msg'].removeprefix('Value error, ')}") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"{path} cannot be read: {error}") from None
+        raise ModelError(f"{name}: {place}{fault['msg'].removeprefix('Value error, ')}") from None
+
+
+def read_adapter_config(folder: Path) -> AdapterConfig:
+    path = folder / ADAPTER_CONFIG
+    if not path.is_file():
+        raise ModelError(f"{folder} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
+    return parse_adapter_config(read_config(path), path)
+
+
+def adapter_to_merge(settings: Settings, adapters: Mapping[str, Path]) -> Path | None:
+    """The default adapter's folder, if it works only when merged and no other adapter can be asked for."""
+    if list(adapters) != [DEFAULT_ADAPTER] or settings.adapter_root or settings.quantization:
+        return None
+    folder = adapters[DEFAULT_ADAPTER]
+    # A diffusion LoRA has no config.
+    needed = (folder / ADAPTER_CONFIG).is_file() and read_adapter_config(folder).reason_to_merge
+    return folder if needed else None
