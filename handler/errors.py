@@ -45,6 +45,14 @@ class BadRequest(MarulaError):
         return f"{place}: {self.reason}" if place else self.reason
 
 
+class Unauthorized(MarulaError):
+    status = 401
+
+
+class Forbidden(MarulaError):
+    status = 403
+
+
 class TooLarge(MarulaError):
     status = 413
 

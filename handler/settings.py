@@ -95,12 +95,16 @@ class Settings(BaseModel):
     backend: Annotated[Literal["auto", "torchserve", "embedded"], _Lowercase] = "auto"
     host: str = "127.0.0.1"
     port: int = Field(8080, ge=0, le=65535)
-    health_route: str | None = None
-    predict_route: str | None = None
+    health_route: str | None = Field(None, pattern=r"^/[^{}]*$")
+    predict_route: str | None = Field(None, pattern=r"^/[^{}]*$")
     api_key: SecretStr | None = None
+    # Names, besides localhost and IP addresses, by which the server may be reached. Commas part them.
+    allowed_hosts: str = ""
     max_queue: int = Field(256, ge=1)
+    client_timeout: float = Field(60, gt=0)
     drain_timeout: float = Field(25, ge=0)
     log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"], _Lowercase] = "info"
+    log_format: Annotated[Literal["auto", "text", "json"], _Lowercase] = "auto"
 
     @property
     def task_name(self) -> str | None:
