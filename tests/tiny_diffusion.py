@@ -13,6 +13,8 @@ from PIL import Image
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
+from tests import tiny
+
 SIZE = 32
 PROMPT_TOKENS = 77
 UNET_TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.2", "conv1"]
@@ -136,7 +138,7 @@ def lora(base, folder, layout="diffusers", seed=0, parts=("unet",), **options):
 
     Returns the pipeline that holds the adapter as it was before saving: the reference for its images.
     """
-    pipeline, tensors, configs = reference_pipeline(base), {}, {}
+    pipeline, tensors, configs = reference_pipeline(base, dpm_solver="transformer" not in parts), {}, {}
     torch.manual_seed(seed)
     for part in parts:
         targets = TEXT_TARGETS if part.startswith("text") else UNET_TARGETS
@@ -185,3 +187,28 @@ def reference_image(pipeline, prompt, seed, steps=25, **options):
 def pixels(encoded):
     """The pixels of a prediction's base64 image."""
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded)))).astype(int)
+
+
+def flux(folder, seed=0):
+    """Save a Flux pipeline: a transformer, flow matching, and T5 beside CLIP."""
+    torch.manual_seed(seed)
+    t5 = transformers.T5Config(vocab_size=384, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    diffusers.FluxPipeline(
+        transformer=diffusers.FluxTransformer2DModel(
+            in_channels=16,
+            num_layers=1,
+            num_single_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=32,
+            pooled_projection_dim=32,
+            axes_dims_rope=(4, 4, 8),
+        ),
+        vae=vae(shift_factor=0.1),
+        text_encoder=transformers.CLIPTextModel(text_config(32)),
+        text_encoder_2=transformers.T5EncoderModel(t5),
+        tokenizer=tokenizer(),
+        tokenizer_2=tiny.tokenizer(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+    ).save_pretrained(folder)
+    return folder

@@ -1,0 +1,183 @@
+"""Loads a diffusers pipeline strictly, and reads its defaults and limits from its parts."""
+
+import copy
+import inspect
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING, _get_task_class
+
+from ..adapters.tensors import some
+from ..errors import ModelError, UsageError
+from ..quantization.base import choose_mode
+from ..quantization.bnb import BitsAndBytesMode
+from ..weights.configs import CONFIG, PIPELINE_CONFIG, Config, read_config
+from .base import ModelSpec
+from .loading import load_model
+
+DPM_SOLVER_STEPS = 25
+_DENOISERS = ("unet", "transformer", "decoder")
+_WEIGHT_FILE = re.compile(
+    r"(diffusion_pytorch_model|pytorch_model|model)(-\d+-of-\d+)?"
+    r"(\.(?P<variant>\w+))?(-\d+-of-\d+)?\.(?P<format>safetensors|bin)"
+)
+
+
+class ImageModel:
+    def __init__(self, spec: ModelSpec) -> None:
+        pipeline = self.pipeline = _load_pipeline(spec)
+        self.denoiser_name = next((name for name in _DENOISERS if name in pipeline.components), "")
+        if not self.denoiser_name:
+            raise ModelError(f"a {type(pipeline).__name__} has no unet or transformer to serve")
+        self.denoiser = pipeline.components[self.denoiser_name]
+        modules = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
+        self.parameter_count = sum(each.numel() for module in modules for each in module.parameters())
+        parameters = inspect.signature(pipeline.__call__).parameters
+        self._defaults = {name: parameter.default for name, parameter in parameters.items()}
+
+        self.steps: int | None = self._defaults.get("num_inference_steps")
+        if _dpm_solver_suits(pipeline):
+            pipeline.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
+            self.steps = DPM_SOLVER_STEPS
+        self._read_sizes()
+        self._read_prompt_limit()
+
+    def takes(self, option: str) -> bool:
+        # Flux accepts a negative prompt, and ignores it.
+        ignored = option == "negative_prompt" and self._defaults.get("true_cfg_scale") == 1
+        return option in self._defaults and not ignored
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._tokenizer(text=text, truncation=False, verbose=False)["input_ids"])
+
+    def _read_sizes(self) -> None:
+        pipeline, config = self.pipeline, self.denoiser.config
+        scale = getattr(pipeline, "vae_scale_factor", 1)
+        sample = getattr(pipeline, "default_sample_size", None) or config.get("sample_size") or 1024 // scale
+        rows, columns = (sample, sample) if isinstance(sample, int) else sample
+        self.width: int = self._defaults.get("width") or columns * scale
+        self.height: int = self._defaults.get("height") or rows * scale
+        patch = config.get("patch_size")
+        processor = getattr(getattr(pipeline, "image_processor", None), "config", {})
+        self.size_multiple: int = max(
+            8, scale * (patch if isinstance(patch, int) else 1), processor.get("vae_scale_factor") or 1
+        )
+
+    def _read_prompt_limit(self) -> None:
+        # Where the encoders differ, as CLIP and T5 do in Flux, the last one reads the whole prompt.
+        parts = self.pipeline.components
+        names = sorted(name for name in parts if name.startswith("tokenizer") and parts[name] is not None)
+        # A copy, because a tokenizer cannot be used by two threads at once.
+        self._tokenizer: Any = copy.deepcopy(parts[names[-1]]) if names else None
+        limit = self._defaults.get("max_sequence_length")
+        if not limit or isinstance(self._tokenizer, transformers.CLIPTokenizer):
+            limit = getattr(self._tokenizer, "model_max_length", None)
+        self.prompt_tokens: int | None = limit if self._tokenizer and limit and limit < 2**31 else None
+
+
+def _dpm_solver_suits(pipeline: Any) -> bool:
+    """A distilled model, such as Turbo, Lightning or LCM, needs the scheduler that it came with."""
+    scheduler = pipeline.scheduler
+    return (
+        isinstance(pipeline, diffusers.StableDiffusionPipeline | diffusers.StableDiffusionXLPipeline)
+        and diffusers.DPMSolverMultistepScheduler in scheduler.compatibles
+        and scheduler.config.get("timestep_spacing") != "trailing"
+    )
+
+
+def _load_pipeline(spec: ModelSpec) -> Any:
+    index = read_config(spec.folder / PIPELINE_CONFIG)
+    if not index:
+        raise ModelError(f"{spec.folder} is not a diffusers pipeline: it has no {PIPELINE_CONFIG}")
+    trusted = spec.settings.trust_remote_code
+    try:
+        pipeline = _pipeline_class(index, spec).from_pretrained(
+            spec.folder,
+            dtype=spec.dtype,
+            use_safetensors=None if trusted else True,
+            trust_remote_code=trusted,
+            local_files_only=True,
+            **_load_parts(index, spec),
+        )
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{spec.folder} cannot be loaded: {' '.join(str(error).split())[:400]}") from None
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline.to(spec.device)
+
+
+def _pipeline_class(index: Config, spec: ModelSpec) -> Any:
+    name = index.get("_class_name")
+    entries = {key: value for key, value in index.items() if isinstance(value, list) and value}
+    places = {key: spec.folder / ("" if key == "_class_name" else key) for key in entries}
+    custom = [key for key, place in places.items() if (place / f"{entries[key][0]}.py").is_file()]
+    if custom and not spec.settings.trust_remote_code:
+        raise ModelError(
+            f"{spec.folder} has its own code for {some(custom)}; to run it, set TRUST_REMOTE_CODE=true"
+        )
+    if "_class_name" in custom:
+        return diffusers.DiffusionPipeline
+    found = _get_task_class(AUTO_TEXT2IMAGE_PIPELINES_MAPPING, name, throw_error_if_not_exist=False)
+    if found is None:
+        raise ModelError(f"diffusers has no text-to-image pipeline for the {name} in {spec.folder}")
+    if found._load_connected_pipes and (spec.folder / "README.md").is_file():
+        raise ModelError(
+            f"a {found.__name__} loads further models that its README.md names; "
+            "load it with diffusers, and serve what save_pretrained writes"
+        )
+    return found
+
+
+def _load_parts(index: Config, spec: ModelSpec) -> dict[str, Any]:
+    """The parts that have weights. Left to the pipeline, a missing tensor would be filled with noise."""
+    parts = {}
+    for name, entry in index.items():
+        if name.startswith("_") or not (isinstance(entry, list) and len(entry) == 2 and all(entry)):
+            continue
+        library, class_name = map(str, entry)
+        home = {"diffusers": diffusers, "transformers": transformers}.get(library)
+        part_class: Any = getattr(home or getattr(diffusers.pipelines, library, None), class_name, None)
+        if not (isinstance(part_class, type) and issubclass(part_class, torch.nn.Module)):
+            continue
+        folder = spec.folder / name
+        options = _weight_options(folder, spec.settings.trust_remote_code)
+        if issubclass(part_class, transformers.PreTrainedModel):
+            plain = spec.settings.model_copy(update={"quantization": None})
+            parts[name] = load_model(
+                part_class, replace(spec, folder=folder, settings=plain, adapters={}), **options
+            )
+            continue
+        load = partial(_load_diffusers_model, part_class, folder, spec, **options)
+        wanted = spec.settings.quantization if name in _DENOISERS else None
+        stored = read_config(folder / CONFIG).get("quantization_config")
+        mode = choose_mode(wanted, stored, spec.dtype)
+        if isinstance(mode, BitsAndBytesMode) and spec.device.type == "cpu":
+            raise UsageError(f"diffusers runs {mode.name} only on a GPU; on a CPU, use int8 on plain weights")
+        parts[name] = mode.load_denoiser(load)
+    return parts
+
+
+def _weight_options(folder: Path, allow_pickles: bool) -> dict[str, Any]:
+    """Choose safetensors over pickles, and full weights over a variant such as fp16."""
+    matches = filter(None, (_WEIGHT_FILE.fullmatch(path.name) for path in folder.glob("*")))
+    found = sorted((match["format"] == "bin", match["variant"] or "") for match in matches)
+    if not found:
+        raise ModelError(f"{folder} holds no weights")
+    pickled, variant = found[0]
+    if pickled and not allow_pickles:
+        raise ModelError(
+            f"{folder} holds only pickled weights; save them as safetensors, or set TRUST_REMOTE_CODE=true"
+        )
+    return {"use_safetensors": not pickled} | ({"variant": variant} if variant else {})
+
+
+def _load_diffusers_model(model_class: Any, folder: Path, spec: ModelSpec, **options: Any) -> Any:
+    model, report = model_class.from_pretrained(folder, dtype=spec.dtype, output_loading_info=True, **options)
+    if report["missing_keys"]:
+        raise ModelError(f"{folder} lacks these tensors: {some(sorted(report['missing_keys']))}")
+    return model.requires_grad_(False)
