@@ -1,0 +1,84 @@
+"""What a wire format must provide. The same classes serve TorchServe and the embedded back end."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import BadRequest, MarulaError
+from ..messages import Event, Json
+
+DONE = "[DONE]"
+
+
+@dataclass(frozen=True)
+class Call:
+    """What is known of a request besides its body."""
+
+    id: str
+    route: str
+    # What `Runtime.describe` says: the task, its options, the adapters and so on.
+    served: Json
+    # Whether the task was chosen by one of Model Garden's names.
+    garden: bool = False
+
+
+class Exchange(ABC):
+    """One request and its reply in one wire format.
+
+    The constructor reads the body into `instances` and `stream`, or raises BadRequest. An exchange with
+    no instances is answered at once, by `reply([])`.
+    """
+
+    # Each holds its task's options, under their native names.
+    instances: list[Json]
+    stream = False
+
+    @abstractmethod
+    def __init__(self, body: Json, call: Call) -> None: ...
+
+    @classmethod
+    def recognises(cls, body: Json, call: Call) -> bool:
+        """Whether this is the format of a body that came by the predict route."""
+        return False
+
+    @abstractmethod
+    def reply(self, results: list[Json]) -> Any:
+        """The whole body of a plain reply, from each instance's result."""
+
+    def chunks(self, event: Event) -> Iterable[Json]:
+        """The server-sent events that pass on a delta, a result or both."""
+        return ()
+
+    def last_chunks(self, results: list[Json]) -> Iterable[Json | str]:
+        """The server-sent events that end a stream which did not fail."""
+        return (DONE,)
+
+    def explain(self, error: MarulaError) -> MarulaError:
+        """Reword an error of the runtime, which knows fields only by their native names."""
+        return error
+
+    @classmethod
+    def error_body(cls, error: MarulaError) -> Json:
+        """The body of a refusal, and the last event of a stream that broke."""
+        place = {"index": error.index, "field": error.field} if isinstance(error, BadRequest) else {}
+        known = {name: value for name, value in place.items() if value is not None}
+        return {"error": {"code": error.status, "message": str(error)} | known}
+
+
+class Info(Exchange):
+    """Says what is being served."""
+
+    def __init__(self, body: Json, call: Call) -> None:
+        self.instances = []
+        self._served = call.served | {"dialect": "garden" if call.garden else "native"}
+
+    def reply(self, results: list[Json]) -> Json:
+        return self._served
+
+
+def server_sent_events(chunks: Iterable[Json | str]) -> bytes:
+    # In ASCII, because some clients also split lines at Unicode's other line breaks.
+    lines = (chunk if isinstance(chunk, str) else json.dumps(chunk, allow_nan=False) for chunk in chunks)
+    return "".join(f"data: {line}\n\n" for line in lines).encode()

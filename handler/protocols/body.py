@@ -1,0 +1,68 @@
+"""Reads a request's bytes as JSON, and holds the limits on what goes in and out."""
+
+import json
+from typing import Any, NoReturn
+
+from ..errors import BadRequest, TooLarge
+from ..messages import Json
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_REPLY_BYTES = 128 * 2**20
+MAX_INSTANCES = 4096
+MAX_NESTING = 64
+# Three bytes of `[],` become about seventy in memory.
+MAX_BRACKETS = 500_000
+
+
+def check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise TooLarge(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB; send it in parts")
+
+
+def read_body(raw: bytes) -> Json:
+    """The JSON object in `raw`, whatever the request's Content-Type said."""
+    check_body_size(len(raw))
+    if not raw.strip():
+        raise BadRequest('the body is empty; send JSON such as {"instances": ["Hello"]}')
+    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
+        raise TooLarge(f"the body holds more than {MAX_BRACKETS} opening brackets; send it in parts")
+    too_deep = BadRequest(f"the body is nested more than {MAX_NESTING} levels deep")
+    try:
+        body = json.loads(raw, parse_constant=_refuse_constant)
+        # Half of a surrogate pair is valid in JSON, but is not text that a tokenizer takes.
+        json.dumps(body, ensure_ascii=False).encode()
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeError:
+        raise BadRequest("the body holds bytes or escapes that are not Unicode text; use UTF-8") from None
+    except ValueError as error:
+        raise BadRequest(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise BadRequest('the body must be a JSON object, such as {"instances": ["Hello"]}')
+    if _depth(body) > MAX_NESTING:
+        raise too_deep
+    return body
+
+
+def write_body(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode(
+        errors="replace"
+    )
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _depth(body: Json) -> int:
+    depth = 0
+    level: list[Any] = [body]
+    while level:
+        depth += 1
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return depth

@@ -1,0 +1,54 @@
+"""The dialect of Google's Model Garden PEFT container: its request defaults and its reply shapes."""
+
+from typing import Any
+
+from ..errors import BadRequest
+from ..messages import Json
+from .base import Call
+from .predict import Predict
+
+GARDEN_ROUTE = "/predictions/peft_serving"
+_TEXT_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 10, "max_length": 200}
+_DEFAULTS: dict[str, Json] = {
+    "text-generation": _TEXT_DEFAULTS,
+    "seq2seq": _TEXT_DEFAULTS,
+    "text-to-image": {"steps": 25, "scheduler": "dpm-solver", "format": "jpeg"},
+}
+_ANSWER_FIELDS = {"text-classification": "index", "text-to-image": "image"}
+
+
+class Garden(Predict):
+    """As in that container, a field that the task does not know is ignored."""
+
+    def __init__(self, body: Json, call: Call) -> None:
+        self._task = call.served["task"]
+        self._raw: set[int] = set()
+        super().__init__(body, call)
+
+    @classmethod
+    def recognises(cls, body: Json, call: Call) -> bool:
+        return call.garden or call.route == GARDEN_ROUTE
+
+    def check_envelope(self, body: Json) -> None:
+        pass
+
+    def instance(self, fields: Json, index: int) -> Json:
+        raw = fields.get("raw_response")
+        if not isinstance(raw, bool | None):
+            raise BadRequest("must be true or false", "raw_response")
+        if raw:
+            self._raw.add(index)
+        given = {name: value for name, value in fields.items() if value is not None}
+        options = _DEFAULTS.get(self._task, {}) | given
+        return {name: value for name, value in options.items() if name in self.call.served["options"]}
+
+    def prediction(self, result: Json, index: int) -> Any:
+        if self._task in _ANSWER_FIELDS:
+            return result[_ANSWER_FIELDS[self._task]]
+        if "text" not in result:
+            return result
+        prompt = self.instances[index].get("prompt")
+        if index in self._raw or prompt is None:
+            return result["text"]
+        output = result["text"].strip("\n")
+        return f"Prompt:\n{prompt.strip()}\nOutput:\n{output}"

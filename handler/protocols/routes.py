@@ -1,0 +1,43 @@
+"""Which wire format answers which route. The gateway and the worker both read these tables."""
+
+from typing import NamedTuple
+
+from ..messages import Json
+from .base import Call, Exchange, Info
+from .garden import Garden
+from .predict import Predict
+
+
+class Route(NamedTuple):
+    method: str
+    exchange: type[Exchange]
+
+
+PREDICT_ROUTE = "/predict"
+INFO_ROUTE = "/info"
+
+# The routes that have one format.
+ROUTES: dict[str, Route] = {
+    INFO_ROUTE: Route("GET", Info),
+}
+
+# Every other route is the predict route, where the first of these that recognises the body takes it.
+PREDICT_FORMATS: list[type[Exchange]] = [
+    Garden,
+    Predict,
+]
+
+
+def format_of_route(route: str) -> type[Exchange]:
+    """The format that words an error when the body is not known."""
+    return ROUTES[route].exchange if route in ROUTES else Predict
+
+
+def takes_body(route: str) -> bool:
+    return route not in ROUTES or ROUTES[route].method == "POST"
+
+
+def format_of(body: Json, call: Call) -> type[Exchange]:
+    if call.route in ROUTES:
+        return ROUTES[call.route].exchange
+    return next(each for each in PREDICT_FORMATS if each.recognises(body, call))

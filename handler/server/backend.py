@@ -1,0 +1,151 @@
+"""The gateway's side of the worker: sends it orders, sorts its pieces by request, and notices its death."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+import aiohttp
+
+from ..errors import MarulaError, Unavailable
+from ..messages import Json
+from ..torchserve.launcher import TorchServe
+from ..worker.frames import ABORT, READ_SIZE, Order, Piece, Unpacker, pack
+from ..worker.process import WorkerProcess
+
+
+class Inbox:
+    """The pieces of one reply. A slow client's pile up here, and hold up nobody else."""
+
+    def __init__(self) -> None:
+        self.queue: asyncio.Queue[Piece | MarulaError] = asyncio.Queue()
+        self.complete = False
+
+    async def next(self) -> Piece:
+        item = await self.queue.get()
+        if isinstance(item, MarulaError):
+            raise item
+        return item
+
+
+class Backend:
+    """One life of an embedded worker, which takes its orders over the link."""
+
+    def __init__(self, process: WorkerProcess) -> None:
+        self.process = process
+        self.served: Json = {}
+        self.down = asyncio.Event()
+        self._inboxes: dict[str, Inbox] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._writer: asyncio.StreamWriter | None = None
+
+    async def connect(self) -> None:
+        """Wait for the model to load, or raise why it did not."""
+        self.served = await asyncio.to_thread(self.process.wait_until_ready)
+        reader, self._writer = await asyncio.open_unix_connection(sock=self.process.link.dup())
+        self._start(self._follow_link(reader))
+        self._start(self._watch_process())
+
+    @contextlib.asynccontextmanager
+    async def ask(self, route: str, body: bytes = b"") -> AsyncIterator[Inbox]:
+        """Run a request. Leaving the block before its last piece stops its work."""
+        if self.down.is_set():
+            raise Unavailable("the worker is down; try again")
+        request_id = uuid.uuid4().hex
+        inbox = self._inboxes[request_id] = Inbox()
+        taken = asyncio.Event()
+        self._start(self._send(Order(request_id, route, body), taken))
+        try:
+            yield inbox
+        finally:
+            del self._inboxes[request_id]
+            if not inbox.complete and not self.down.is_set():
+                self._start(self._abort(request_id, taken))
+
+    def fail(self, reason: str) -> None:
+        """End every open request with an error, and take no more."""
+        if not self.down.is_set():
+            self.down.set()
+            for inbox in self._inboxes.values():
+                inbox.queue.put_nowait(Unavailable(reason))
+
+    async def close(self) -> None:
+        self.fail("the server is shutting down; try again")
+        for task in self._tasks:
+            task.cancel()
+        if self._writer:
+            self._writer.close()
+        await asyncio.to_thread(self.process.stop)
+
+    async def _send(self, order: Order, taken: asyncio.Event) -> None:
+        """Set `taken` once no later order can overtake this one."""
+        assert self._writer
+        self._writer.write(pack(order))
+        taken.set()
+
+    async def _abort(self, request_id: str, taken: asyncio.Event) -> None:
+        await taken.wait()
+        await self._send(Order(request_id, ABORT), asyncio.Event())
+
+    async def _sort(self, source: asyncio.StreamReader | aiohttp.StreamReader) -> None:
+        unpacker = Unpacker()
+        while data := await source.read(READ_SIZE):
+            for frame in unpacker.feed(data):
+                piece = Piece(*frame)
+                if inbox := self._inboxes.get(piece.id):
+                    inbox.complete = piece.last
+                    inbox.queue.put_nowait(piece)
+
+    async def _follow_link(self, reader: asyncio.StreamReader) -> None:
+        await self._sort(reader)
+        raise ConnectionError
+
+    async def _watch_process(self) -> None:
+        # A worker in a long step outlives its JVM, and the link with it.
+        while self.process.running:
+            await asyncio.sleep(0.25)
+        raise ConnectionError
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            self.fail("the worker stopped and is being restarted; try again")
+
+
+class TorchServeBackend(Backend):
+    """Each order is a request to TorchServe. Any response may carry pieces of any reply."""
+
+    process: TorchServe
+
+    def __init__(self, process: TorchServe) -> None:
+        super().__init__(process)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=64),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            # TorchServe hands every header to the worker again at each step.
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+            raise_for_status=True,
+        )
+
+    async def close(self) -> None:
+        await super().close()
+        await self._session.close()
+
+    async def _send(self, order: Order, taken: asyncio.Event) -> None:
+        payload = aiohttp.BytesPayload(pack(order))
+        async with self._session.post(
+            self.process.url, data=payload, headers=self.process.headers
+        ) as response:
+            taken.set()
+            await self._sort(response.content)
+
+
+def backend_for(process: WorkerProcess) -> Backend:
+    return TorchServeBackend(process) if isinstance(process, TorchServe) else Backend(process)

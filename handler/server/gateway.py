@@ -1,0 +1,229 @@
+"""The routes that clients see. The gateway never parses a body: it admits a request and relays its reply."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import logging
+import re
+import time
+import uuid
+from importlib import resources
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from ..errors import BadRequest, MarulaError, Overloaded, Unavailable
+from ..protocols.base import server_sent_events
+from ..protocols.body import MAX_BODY_BYTES, check_body_size, write_body
+from ..protocols.garden import GARDEN_ROUTE
+from ..protocols.routes import PREDICT_ROUTE, ROUTES, format_of_route
+from ..settings import Settings
+from ..worker.frames import READ_SIZE, STATS, Piece
+from .backend import Backend, Inbox
+from .guard import Guard
+from .metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+# The bodies of all open requests together.
+MAX_OPEN_BYTES = 8 * MAX_BODY_BYTES
+# nginx's number for a client that left before its reply ended.
+CLIENT_LEFT = 499
+_STATS_SECONDS = 2
+_REQUEST_ID = re.compile(r"[\w.:/=-]{1,128}", re.ASCII)
+_ID = web.RequestKey("id", str)
+# How a request ended, where its status line could not say.
+_OUTCOME = web.RequestKey("outcome", int)
+
+
+class Gateway:
+    def __init__(self, settings: Settings, loopback: bool) -> None:
+        self.backend: Backend | None = None
+        self.draining = False
+        self.open_requests = 0
+        self.metrics = Metrics()
+        self.metrics.open_requests.set_function(lambda: self.open_requests)
+        self.metrics.ready.set_function(lambda: self._state() == "healthy")
+        self._settings = settings
+        self._guard = Guard(settings, loopback)
+        self._open_bytes = 0
+
+    def application(self) -> web.Application:
+        settings = self._settings
+        app = web.Application(middlewares=[self._attend])
+        app.on_response_prepare.append(_stamp)
+        for path in dict.fromkeys(filter(None, ("/health", "/ping", settings.health_route))):
+            app.router.add_get(path, self._health)
+        for path, route in ROUTES.items():
+            app.router.add_route(route.method, path, functools.partial(self._relay, path))
+        app.router.add_post(GARDEN_ROUTE, functools.partial(self._relay, GARDEN_ROUTE))
+        predict_paths = (PREDICT_ROUTE, "/predictions/{name}", "/v1/models/{name}:predict")
+        for path in filter(None, (*predict_paths, settings.predict_route)):
+            app.router.add_post(path, functools.partial(self._relay, PREDICT_ROUTE))
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/", _playground)
+        return app
+
+    @web.middleware
+    async def _attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Give a request its id, check who sent it, word its failure, and count it."""
+        offered = request.headers.get("X-Request-Id", "")
+        request[_ID] = offered if _REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
+        if request.match_info.handler == self._health:
+            return await handler(request)
+        started, status = time.monotonic(), CLIENT_LEFT
+        try:
+            try:
+                self._guard.check(request)
+                response = await handler(request)
+            except Exception as error:
+                response = _refusal(request, error)
+            status = request.get(_OUTCOME, response.status)
+            return response
+        finally:
+            self._record(request, status, time.monotonic() - started)
+
+    def _record(self, request: web.Request, status: int, seconds: float) -> None:
+        # The pattern, because the path itself is the client's text.
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else "unknown"
+        if route == "/metrics" and status == 200:
+            return
+        self.metrics.requests.labels(route, status).inc()
+        if status == 200:
+            self.metrics.duration.labels(route).observe(seconds)
+        fields = {"request_id": request[_ID], "route": route, "status": status, "seconds": round(seconds, 4)}
+        level = logging.WARNING if status >= 500 else logging.INFO
+        log.log(level, "%s %d %.3f s id=%s", route, status, seconds, request[_ID], extra={"fields": fields})
+
+    def _state(self) -> str:
+        if self.draining:
+            return "shutting down"
+        return "healthy" if self.backend and not self.backend.down.is_set() else "loading"
+
+    async def _health(self, request: web.Request) -> web.Response:
+        state = self._state()
+        return web.json_response({"status": state.capitalize()}, status=200 if state == "healthy" else 503)
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        if self.backend:
+            # During a long step, the last figures will do.
+            with contextlib.suppress(TimeoutError, Unavailable):
+                async with asyncio.timeout(_STATS_SECONDS), self.backend.ask(STATS) as inbox:
+                    if (piece := await inbox.next()).status == 200:
+                        self.metrics.worker_figures = json.loads(piece.data)
+        return web.Response(body=self.metrics.page(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    def _admit(self) -> Backend:
+        if self.backend is None or self._state() != "healthy":
+            raise Unavailable(f"the server is {self._state()}; try again")
+        if self.open_requests >= self.backend.served["capacity"] + self._settings.max_queue:
+            raise Overloaded("the queue is full; try again")
+        return self.backend
+
+    async def _relay(self, route: str, request: web.Request) -> web.StreamResponse:
+        started = time.monotonic()
+        self._admit()
+        check_body_size(request.content_length or 0)
+        with contextlib.ExitStack() as held:
+            body = await self._read(request, held)
+            backend = self._admit()
+            self.open_requests += 1
+            try:
+                async with backend.ask(route, body) as inbox:
+                    piece = await inbox.next()
+                    if piece.streamed:
+                        self.metrics.first_token.observe(time.monotonic() - started)
+                    return await self._respond(request, piece, inbox)
+            finally:
+                self.open_requests -= 1
+
+    async def _read(self, request: web.Request, held: contextlib.ExitStack) -> bytes:
+        """The body, whose size counts against the server's budget until `held` closes."""
+        body = bytearray()
+
+        @held.callback
+        def release() -> None:
+            self._open_bytes -= len(body)
+
+        try:
+            while not request.content.at_eof():
+                async with asyncio.timeout(self._settings.client_timeout):
+                    part = await request.content.read(READ_SIZE)
+                body += part
+                self._open_bytes += len(part)
+                check_body_size(len(body))
+                if self._open_bytes > MAX_OPEN_BYTES:
+                    raise Overloaded("too many large requests are open; try again")
+        except TimeoutError:
+            raise web.HTTPRequestTimeout from None
+        except (web.RequestPayloadError, ConnectionError):
+            raise BadRequest("the body is cut short, or not encoded as its headers say") from None
+        return bytes(body)
+
+    async def _respond(self, request: web.Request, piece: Piece, inbox: Inbox) -> web.StreamResponse:
+        headers = {"Content-Type": f"{piece.content_type}; charset=utf-8"}
+        if piece.streamed:
+            headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        elif len(piece.data) <= READ_SIZE:
+            return web.Response(status=piece.status, body=piece.data, headers=headers)
+        else:
+            headers["Content-Length"] = str(len(piece.data))
+        response = web.StreamResponse(status=piece.status, headers=headers)
+        try:
+            await response.prepare(request)
+            while True:
+                request[_OUTCOME] = piece.status
+                for start in range(0, len(piece.data), READ_SIZE):
+                    async with asyncio.timeout(self._settings.client_timeout):
+                        await response.write(piece.data[start : start + READ_SIZE])
+                if piece.last:
+                    return response
+                try:
+                    piece = await inbox.next()
+                except MarulaError as error:
+                    event = server_sent_events([format_of_route(request.path).error_body(error)])
+                    piece = piece._replace(status=error.status, last=True, data=event)
+        except (TimeoutError, ConnectionError):
+            request[_OUTCOME] = CLIENT_LEFT
+            if request.transport:
+                request.transport.abort()
+            return response
+
+
+async def _playground(request: web.Request) -> web.Response:
+    page = resources.files(__package__).joinpath("playground.html").read_bytes()
+    return web.Response(
+        body=page, content_type="text/html", charset="utf-8", headers={"X-Frame-Options": "DENY"}
+    )
+
+
+async def _stamp(request: web.Request, response: web.StreamResponse) -> None:
+    if _ID in request:
+        response.headers["X-Request-Id"] = request[_ID]
+    response.headers["X-Content-Type-Options"] = "nosniff"
+
+
+def _refusal(request: web.Request, cause: Exception) -> web.Response:
+    headers = {}
+    if isinstance(cause, MarulaError):
+        error = cause
+    elif isinstance(cause, web.HTTPException):
+        advice = "; predictions are at POST /predict" if cause.status in (404, 405) else ""
+        error = MarulaError(cause.reason.lower() + advice)
+        error.status = cause.status
+        headers = {"Allow": cause.headers["Allow"]} if "Allow" in cause.headers else {}
+    else:
+        log.error("A request failed", exc_info=cause)
+        error = MarulaError(f"{type(cause).__name__} in the gateway; its log has more")
+    if error.status in (429, 503):
+        headers["Retry-After"] = "1"
+    elif error.status == 401:
+        # For the playground, Basic makes a browser ask for the key and send it with the page's requests.
+        headers["WWW-Authenticate"] = (
+            'Basic realm="Marula", charset="UTF-8"' if request.path == "/" else "Bearer"
+        )
+    body = write_body(format_of_route(request.path).error_body(error))
+    return web.Response(status=error.status, body=body, content_type="application/json", headers=headers)

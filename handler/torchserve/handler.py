@@ -1,0 +1,160 @@
+"""Hosts the service in a TorchServe worker, in `continuousBatching` mode.
+
+TorchServe calls `handle` again and again with every open request, and sends each one's body until the
+request has had a first chunk.
+"""
+
+import json
+import logging
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from ts.torch_handler.base_handler import BaseHandler
+
+from ..errors import BadRequest
+from ..protocols.body import write_body
+from ..protocols.routes import INFO_ROUTE, format_of_route, takes_body
+from ..settings import load_settings
+from ..worker.frames import ABORT, Order, Piece, Unpacker, pack
+from ..worker.process import LINK_VARIABLE
+from ..worker.service import Service
+from ..worker.startup import Link, load_service
+
+# TorchServe kills a worker whose chunk is over `max_response_size`, which is 6.5 MB unless configured.
+CHUNK_BYTES = 4 * 2**20
+# A round trip through the JVM takes about a millisecond, so quicker steps share one.
+TURN_SECONDS = 0.010
+# TorchServe notices that a client left only by sending to it, and the first chunk fixes the status at 200.
+SILENT_SECONDS = 10
+
+
+@dataclass
+class _Response:
+    """What TorchServe has yet to be given for one request."""
+
+    opened: float = field(default_factory=time.monotonic)
+    unsent: bytearray = field(default_factory=bytearray)
+    status: int = 200
+    content_type: str = "application/json"
+    started: bool = False
+    complete: bool = False
+
+    def add(self, piece: Piece) -> None:
+        self.unsent += piece.data
+        self.status, self.content_type, self.complete = piece.status, piece.content_type, piece.last
+
+
+class MarulaHandler(BaseHandler):
+    """Behind the gateway, a request holds orders, and one open response carries every reply's pieces:
+    TorchServe's cost for a step grows with the open requests. Otherwise each request is a client's own.
+    """
+
+    service: Service
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._link: Link | None = None
+        self._responses: dict[str, _Response] = {}
+        self._carrier: _Response | None = None
+
+    def initialize(self, context: Any) -> None:
+        # Importing BaseHandler lets float32 products run in TF32, which changes answers.
+        torch.set_float32_matmul_precision("highest")
+        folder = Path(context.system_properties["model_dir"])
+        if LINK_VARIABLE in os.environ:
+            self._link = Link()
+            self.service = self._link.load(folder)
+        else:
+            logging.getLogger("marula").setLevel(load_settings().log_level.upper())
+            self.service = load_service(archive=folder, gpu_id=context.system_properties.get("gpu_id"))
+        self.initialized = True
+
+    def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
+        ids = [context.request_ids[index] for index in range(len(data))]
+        for left in self._responses.keys() - set(ids):
+            del self._responses[left]
+            self.service.take(Order(left, ABORT))
+        for index, request_id in enumerate(ids):
+            if request_id not in self._responses:
+                self._responses[request_id] = _Response()
+                if self._link and self._link.flags is not None:
+                    self._take_orders(self._responses[request_id], data[index]["body"])
+                else:
+                    self._take_request(request_id, _route_of(context, index), data[index])
+        self._run()
+        context.stopping_criteria = {}
+        return [self._send(context, index, request_id) for index, request_id in enumerate(ids)]
+
+    def _take_orders(self, response: _Response, body: bytes) -> None:
+        if self._carrier is None:
+            self._carrier = response
+        else:
+            response.complete = True
+        response.content_type = "application/octet-stream"
+        for frame in Unpacker().feed(body):
+            self._deliver(self.service.take(Order(*frame)))
+
+    def _take_request(self, request_id: str, route: str, fields: dict[str, Any]) -> None:
+        body = fields.get("body", fields.get("data"))
+        if body is None and takes_body(route):
+            error = BadRequest("TorchServe read the body as a form; send Content-Type: application/json")
+            refusal = write_body(format_of_route(route).error_body(error))
+            self._deliver([Piece(request_id, error.status, False, True, refusal)])
+            return
+        if not isinstance(body, bytes | bytearray):
+            # TorchServe has decoded it, by its Content-Type.
+            body = (body if isinstance(body, str) else json.dumps(body)).encode(errors="surrogatepass")
+        self._deliver(self.service.take(Order(request_id, route, bytes(body))))
+
+    def _deliver(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if self._carrier:
+                self._carrier.unsent += pack(piece)
+            else:
+                self._responses[piece.id].add(piece)
+
+    def _run(self) -> None:
+        """Step until the turn is over, or a client has a first or a last piece to get."""
+        deadline = time.monotonic() + TURN_SECONDS
+        backlog = any(len(response.unsent) > CHUNK_BYTES for response in self._responses.values())
+        while self.service.busy and not backlog:
+            pieces = self.service.step()
+            self._deliver(pieces)
+            if time.monotonic() >= deadline or any(piece.last for piece in pieces):
+                break
+        if self._carrier and not self.service.busy and len(self._carrier.unsent) <= CHUNK_BYTES:
+            self._carrier.complete = True
+            self._carrier = None
+
+    def _send(self, context: Any, index: int, request_id: str) -> bytes:
+        response = self._responses[request_id]
+        chunk = bytes(response.unsent[:CHUNK_BYTES])
+        del response.unsent[:CHUNK_BYTES]
+        last = response.complete and not response.unsent
+        silent = not (chunk or last or response.started or response is self._carrier)
+        if silent and time.monotonic() - response.opened < SILENT_SECONDS:
+            # A request that is left out of the answer stays open, with its status undecided.
+            del context.request_ids[index]
+            return b""
+        # True ends a stream and False goes on. A stream of one chunk would get no headers: None is no stream.
+        verdict = None if last and not response.started else last
+        context.stopping_criteria[index] = lambda _: verdict
+        if not response.started:
+            context.set_response_status(response.status, idx=index)
+            context.set_response_content_type(index, response.content_type)
+            response.started = True
+        if last:
+            del self._responses[request_id]
+        return chunk
+
+
+def _route_of(context: Any, index: int) -> str:
+    """`/predictions/NAME/VERSION/v1/completions` is the route `/v1/completions`."""
+    if context.get_request_header(index, "describe") == "True":
+        return INFO_ROUTE
+    rest = context.get_request_header(index, "url_path")
+    return f"/{rest}" if rest else f"/predictions/{context.model_name}"

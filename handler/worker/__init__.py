@@ -1,0 +1,1 @@
+"""The process that holds the model, under TorchServe or on its own."""
