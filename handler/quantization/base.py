@@ -1,0 +1,85 @@
+"""What a quantization mode must provide, and which one a model gets.
+
+Other packages subclass `QuantizationMode` and register it under `marula.quantization`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from ..errors import ModelError, UsageError
+from ..messages import Json
+from ..registry import QUANTIZATION_MODES
+
+# A `from_pretrained` that knows its folder, device and precision. It takes further options.
+Load = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class QuantizationMode:
+    """A way to load a model. This class itself loads it as transformers would."""
+
+    name: str | None
+    dtype: torch.dtype
+    # The checkpoint's own `quantization_config`. It is None where the weights are to be quantized on load.
+    stored: Json | None = None
+
+    quantizes_on_load: ClassVar[bool] = True
+    reads_checkpoints: ClassVar[bool] = False
+
+    @property
+    def bits(self) -> float:
+        """What a weight of a linear layer takes while the model loads. Memory is checked with it."""
+        if self.stored is None:
+            return torch.finfo(self.dtype).bits
+        # Too high a guess would refuse a model that fits.
+        bits = self.stored.get("bits")
+        return bits if isinstance(bits, int | float) else 2
+
+    def load_model(self, load: Load, config: Any) -> Any:
+        """Load a transformers model. `load` builds it from `config`, which may be changed first."""
+        return load()
+
+    def load_denoiser(self, load: Load) -> Any:
+        """Load the UNet or transformer of a diffusers pipeline."""
+        if self.name is not None and self.stored is None:
+            raise UsageError(f"quantization {self.name} does not apply to diffusion models")
+        return load()
+
+
+def stored_config(config: Any) -> Json | None:
+    """The `quantization_config` of a transformers config."""
+    for each in (config, config.get_text_config(decoder=True)):
+        if stored := getattr(each, "quantization_config", None):
+            return dict(stored)
+    return None
+
+
+def stored_mode_name(stored: Json) -> str:
+    """The name of the mode that reads a checkpoint with this `quantization_config`."""
+    for name in ("4bit", "8bit"):
+        if stored.get(f"load_in_{name}"):
+            return name
+    if not stored.get("quant_method"):
+        raise ModelError("the quantization_config in config.json has no quant_method")
+    return str(stored["quant_method"]).lower()
+
+
+def choose_mode(wanted: str | None, stored: Json | None, dtype: torch.dtype) -> QuantizationMode:
+    """The mode that the settings or the checkpoint call for. The two must not contradict each other."""
+    name = stored_mode_name(stored) if stored else wanted
+    if wanted not in (None, name):
+        raise UsageError(f"quantization {wanted} contradicts the checkpoint, which is {name}; leave it unset")
+    if name is None or (stored and name not in QUANTIZATION_MODES.names()):
+        return QuantizationMode(name, dtype, stored or None)
+    mode: type[QuantizationMode] = QUANTIZATION_MODES.load(name)
+    if stored and not mode.reads_checkpoints:
+        raise ModelError(f"the checkpoint says that it is {name}, but that mode only quantizes plain weights")
+    if not stored and not mode.quantizes_on_load:
+        raise UsageError(
+            f"quantization {name} needs a checkpoint in that format, and this one is not quantized. "
+            "Use 8bit, 4bit or int8, or make a checkpoint with: marula export --quantization awq"
+        )
+    return mode(name, dtype, stored or None)

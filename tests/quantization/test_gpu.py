@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from marula.errors import ModelError
+from marula.quantization.int4_layers import TensorCoreLinear, int4_linear
+from marula.tasks import placement
+from tests.quantization import checkpoints
+from tests.quantization.checkpoints import FIXTURES, NAMES, distance, load, random_weights
+
+pytestmark = pytest.mark.gpu
+PRECISIONS = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "group_size"),
+    [(64, 64, 32), (48, 96, 32), (192, 576, 64), (1024, 4096, 128), (4096, 11008, 128), (256, 2048, 2048)],
+)
+@pytest.mark.parametrize("act_order", [False, True])
+def test_the_kernel_and_dequantizing_both_give_the_dense_product(outputs, inputs, group_size, act_order):
+    weights, dense = random_weights(outputs, inputs, group_size, act_order, bias=True, device="cuda")
+    for dtype in PRECISIONS:
+        layer = int4_linear(weights, dtype)
+        assert any(isinstance(each, TensorCoreLinear) for each in layer.modules()) == (
+            torch.cuda.get_device_capability() >= (8, 0)
+        )
+        torch.testing.assert_close(layer.dense_weight(), dense.to(dtype), rtol=0.01, atol=1e-5)
+        for rows in (1, 7, 64, TensorCoreLinear.max_rows + 1):
+            batch = torch.randn(rows, inputs, device="cuda", dtype=dtype)
+            assert (
+                distance(layer(batch), functional.linear(batch.float(), dense, weights.bias.float())) < 0.01
+            )
+
+
+def test_a_shape_that_the_kernel_does_not_take():
+    weights, dense = random_weights(24, 40, 16, device="cuda")
+    batch = torch.randn(3, 40, device="cuda")
+    assert distance(int4_linear(weights, torch.float32)(batch), batch @ dense.T) < 1e-3
+
+
+def test_a_layer_can_be_captured_in_a_graph():
+    weights, dense = random_weights(256, 1024, 128, act_order=True, device="cuda")
+    layer = int4_linear(weights, torch.bfloat16)
+    batch, graph = torch.zeros(4, 1024, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    layer(batch)
+    with torch.cuda.graph(graph):
+        outputs = layer(batch)
+    batch.normal_()
+    graph.replay()
+    assert distance(outputs, batch.float() @ dense.T) < 0.01
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("name", NAMES)
+def test_answers_as_the_tool_that_wrote_the_checkpoint(name, dtype):
+    expected, model = checkpoints.expected(name), load(FIXTURES / name, dtype, "cuda:0")
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {"cuda"}
+    assert distance(model(expected["input_ids"].cuda()).logits, expected["logits"]) < 0.08
+
+
+def test_a_model_that_the_gpus_cannot_hold_is_refused():
+    with pytest.raises(ModelError, match=r"the weights need 100000\.0 GB"):
+        placement.place(10**14, torch.device("cuda", 0))
