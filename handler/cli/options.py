@@ -24,6 +24,7 @@ Adapters = Annotated[
 TrustRemoteCode = Annotated[
     bool | None, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
 ]
+MaxShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The largest shard, such as 5GB or 500MiB.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace existing output.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]

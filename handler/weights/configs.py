@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
+from ..storage import Source
 
 Config = dict[str, Any]
 
@@ -36,3 +37,17 @@ def read_config(path: Path) -> Config:
         return {}
     check_config_size(path, path.stat().st_size)
     return parse_config(path.read_bytes(), path)
+
+
+def source_config(source: Source, name: str) -> Config:
+    """As `read_config`, for a file that may be remote."""
+    if name not in source.files:
+        return {}
+    place = f"{source.uri.rstrip('/')}/{name}"
+    check_config_size(place, source.files[name])
+    return parse_config(source.read(name), place)
+
+
+def model_config(source: Source) -> Config:
+    """A pipeline's model_index.json, or else the model's config.json."""
+    return source_config(source, PIPELINE_CONFIG) or source_config(source, CONFIG)

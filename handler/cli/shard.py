@@ -1,0 +1,42 @@
+"""`marula shard`."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..archive.convert import convert
+from ..errors import UsageError
+from ..storage import FolderSource
+from ..storage.progress import abridge, format_size
+from ..storage.publish import publish
+from ..storage.selection import is_weights
+from ..weights.shard import DEFAULT_SHARD_SIZE, parse_size, paths_of, plan_model, write_files
+from .options import AsJson, Force, MaxShardSize
+
+
+def command(
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="A model folder, or one file of weights.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to make.")],
+    max_shard_size: MaxShardSize = DEFAULT_SHARD_SIZE,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Split or re-split weights into standard safetensors shards. .bin and .pt files are converted."""
+    limit = parse_size(max_shard_size)
+    if not source.exists():
+        raise UsageError(f"{source} does not exist. To shard a remote model, `marula fetch` it first.")
+    model = FolderSource(source)
+    with publish(target, force, model.size, paths_of(model)) as folder:
+        planned = plan_model(model, limit, partial(convert, folder.parent))
+        write_files(planned, folder)
+    sizes = {each.name: each.size for each in planned}
+    if as_json:
+        print(json.dumps({"output": str(target), "files": sizes, "left_out": model.skipped}, indent=2))
+        return
+    weights = [name for name in sizes if is_weights(name)]
+    print(f"Wrote {target} ({format_size(sum(sizes.values()))}), with the weights in {abridge(weights)}")
+    if model.skipped:
+        print(f"Left out: {abridge(model.skipped, 10)}")
