@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,14 +18,10 @@ from ..quantization.base import choose_mode
 from ..quantization.bnb import BitsAndBytesMode
 from ..weights.configs import CONFIG, PIPELINE_CONFIG, Config, read_config
 from .base import ModelSpec
-from .loading import load_model
+from .loading import _explained, _weight_options, load_model
 
 DPM_SOLVER_STEPS = 25
 _DENOISERS = ("unet", "transformer", "decoder")
-_WEIGHT_FILE = re.compile(
-    r"(diffusion_pytorch_model|pytorch_model|model)(-\d+-of-\d+)?"
-    r"(\.(?P<variant>\w+))?(-\d+-of-\d+)?\.(?P<format>safetensors|bin)"
-)
 
 
 class ImageModel:
@@ -96,7 +91,7 @@ def _load_pipeline(spec: ModelSpec) -> Any:
     if not index:
         raise ModelError(f"{spec.folder} is not a diffusers pipeline: it has no {PIPELINE_CONFIG}")
     trusted = spec.settings.trust_remote_code
-    try:
+    with _explained(str(spec.folder), spec.folder.glob("**/*.json")):
         pipeline = _pipeline_class(index, spec).from_pretrained(
             spec.folder,
             dtype=spec.dtype,
@@ -105,8 +100,6 @@ def _load_pipeline(spec: ModelSpec) -> Any:
             local_files_only=True,
             **_load_parts(index, spec),
         )
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{spec.folder} cannot be loaded: {' '.join(str(error).split())[:400]}") from None
     pipeline.set_progress_bar_config(disable=True)
     return pipeline.to(spec.device)
 
@@ -145,12 +138,16 @@ def _load_parts(index: Config, spec: ModelSpec) -> dict[str, Any]:
         if not (isinstance(part_class, type) and issubclass(part_class, torch.nn.Module)):
             continue
         folder = spec.folder / name
-        options = _weight_options(folder, spec.settings.trust_remote_code)
+        if not folder.is_dir():
+            raise ModelError(f"{spec.folder} lacks the folder {name}, which its {PIPELINE_CONFIG} lists")
+        options = _weight_options(folder)
+        if not (options["use_safetensors"] or spec.settings.trust_remote_code):
+            raise ModelError(
+                f"{folder} has only pickled weights; save them as safetensors, or set TRUST_REMOTE_CODE=true"
+            )
         if issubclass(part_class, transformers.PreTrainedModel):
             plain = spec.settings.model_copy(update={"quantization": None})
-            parts[name] = load_model(
-                part_class, replace(spec, folder=folder, settings=plain, adapters={}), **options
-            )
+            parts[name] = load_model(part_class, replace(spec, folder=folder, settings=plain, adapters={}))
             continue
         load = partial(_load_diffusers_model, part_class, folder, spec, **options)
         wanted = spec.settings.quantization if name in _DENOISERS else None
@@ -160,20 +157,6 @@ def _load_parts(index: Config, spec: ModelSpec) -> dict[str, Any]:
             raise UsageError(f"diffusers runs {mode.name} only on a GPU; on a CPU, use int8 on plain weights")
         parts[name] = mode.load_denoiser(load)
     return parts
-
-
-def _weight_options(folder: Path, allow_pickles: bool) -> dict[str, Any]:
-    """Choose safetensors over pickles, and full weights over a variant such as fp16."""
-    matches = filter(None, (_WEIGHT_FILE.fullmatch(path.name) for path in folder.glob("*")))
-    found = sorted((match["format"] == "bin", match["variant"] or "") for match in matches)
-    if not found:
-        raise ModelError(f"{folder} holds no weights")
-    pickled, variant = found[0]
-    if pickled and not allow_pickles:
-        raise ModelError(
-            f"{folder} holds only pickled weights; save them as safetensors, or set TRUST_REMOTE_CODE=true"
-        )
-    return {"use_safetensors": not pickled} | ({"variant": variant} if variant else {})
 
 
 def _load_diffusers_model(model_class: Any, folder: Path, spec: ModelSpec, **options: Any) -> Any:

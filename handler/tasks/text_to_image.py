@@ -11,7 +11,9 @@ from pydantic import Field, field_validator
 from ..errors import BadRequest, MarulaError, import_extra
 from ..messages import Event, Json
 from .base import Job, ModelSpec, Options, Task
+from .library_defaults import set_library_defaults
 
+set_library_defaults()
 import_extra("diffusers", "diffusers", "text-to-image")
 
 from .image_lora import ImageLora  # noqa: E402

@@ -68,7 +68,7 @@ def test_pickles_load_only_when_trusted(bases, folder):
     [file] = (folder / "unet").glob("*.safetensors")
     torch.save(load_file(file), file.with_suffix(".bin"))
     file.unlink()
-    with pytest.raises(ModelError, match="only pickled weights"):
+    with pytest.raises(ModelError, match="only pickled"):
         serve(folder)
     trusting = serve(folder, trust_remote_code=True)
     assert distance(draw(trusting), reference(reference_pipeline(bases["sd"]))) <= 1
