@@ -81,12 +81,12 @@ class Manifest(_Part):
         values = self.model_dump(exclude_defaults=True) | {"format": self.format}
         return (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
 
-    def settings_at(self, folder: Path) -> dict[str, Any]:
+    def settings_at(self, folder: str) -> dict[str, Any]:
         """The settings of this archive when it is unpacked in `folder`."""
         packed = self.settings
 
         def locate(uri: str) -> str:
-            return str(folder.absolute() / uri) if uri in packed.folders else uri
+            return f"{folder}/{uri}" if uri in packed.folders else uri
 
         values = packed.model_dump(exclude_defaults=True)
         values |= {key: locate(values[key]) for key in ("model", "adapter") if key in values}

@@ -1,12 +1,13 @@
 """Opens an archive without trusting it: only listed files are unpacked, and nothing in it is run."""
 
+import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..errors import ModelError
 from ..storage import Fetcher
@@ -20,11 +21,9 @@ from .layout import (
     MANIFEST,
     MAX_EXPANSION,
     TORCHSERVE_MANIFEST,
-    is_archive,
 )
+from .layout import is_archive as is_archive
 from .manifest import Manifest, check_manifest_size, parse_manifest, read_manifest
-
-__all__ = ["Mar", "archive_settings", "is_archive", "open_archive"]
 
 # zipfile reports damage in all of these ways.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
@@ -38,7 +37,7 @@ def open_archive(uri: str, fetcher: Fetcher) -> Path:
         return path
     file = fetcher.file(uri)
     try:
-        with Mar.open(file, uri) as mar:
+        with open_mar(file, uri) as mar:
             # The manifest holds every hash, so it names the content.
             return fetcher.cache.entry("archives", mar.manifest.encode().decode(), uri, mar.unpack)
     finally:
@@ -51,7 +50,7 @@ def archive_settings(folder: Path) -> dict[str, Any]:
         return {}
     manifest = read_manifest(folder)
     check_sizes(folder, manifest)
-    return manifest.settings_at(folder)
+    return manifest.settings_at(str(folder.absolute()))
 
 
 def check_sizes(folder: Path, manifest: Manifest) -> None:
@@ -65,9 +64,11 @@ def check_sizes(folder: Path, manifest: Manifest) -> None:
 class Mar:
     """A .mar whose entries agree with its manifest."""
 
-    def __init__(self, file: zipfile.ZipFile, name: str, size: int) -> None:
-        self.name, self._zip = name, file
-        entries = [entry for entry in file.infolist() if not entry.is_dir()]
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self.name, size = name, file.seek(0, os.SEEK_END)
+        with _damage_explained(name, OSError):
+            self._zip = zipfile.ZipFile(file)
+        entries = [entry for entry in self._zip.infolist() if not entry.filename.endswith("/")]
         self.sizes = {entry.filename: entry.file_size for entry in entries}
         if MANIFEST not in self.sizes:
             raise ModelError(
@@ -82,7 +83,7 @@ class Mar:
                     f"{entry.filename!r} in {name} is neither stored nor deflated; pack it again"
                 )
             if not 0 <= entry.header_offset < size:
-                raise zipfile.BadZipFile(f"{entry.filename!r} lies outside the file")
+                raise ModelError(f"{name} is damaged: {entry.filename!r} lies outside it; copy it again")
         if (expanded := sum(self.sizes.values())) > max(MAX_EXPANSION * size, EXPANSION_ALLOWANCE):
             raise ModelError(
                 f"{name} would expand from {format_size(size)} to {format_size(expanded)}, and the limit is "
@@ -94,18 +95,6 @@ class Mar:
         held = {path: size for path, size in self.sizes.items() if path not in _UNLISTED}
         if odd := sorted({repr(path) for path, _ in held.items() ^ listed.items()}):
             raise ModelError(f"{name} does not agree with its manifest about {abridge(odd)}; pack it again")
-
-    @classmethod
-    @contextmanager
-    def open(cls, path: Path, name: str) -> Iterator["Mar"]:
-        try:
-            file = path.open("rb")
-        except OSError as error:
-            raise ModelError(f"cannot read {name}: {error.strerror}") from None
-        with file:
-            with _damage_explained(name, OSError):
-                mar = cls(zipfile.ZipFile(file), name, path.stat().st_size)
-            yield mar
 
     def read(self, path: str, start: int, length: int) -> bytes:
         with _damage_explained(self.name), self._zip.open(path) as entry:
@@ -128,6 +117,16 @@ class Mar:
             raise ModelError(
                 f"{path} in {self.name} does not match its SHA-256; copy or pack the archive again"
             )
+
+
+@contextmanager
+def open_mar(path: Path, name: str) -> Iterator[Mar]:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise ModelError(f"cannot read {name}: {error.strerror}") from None
+    with file:
+        yield Mar(file, name)
 
 
 @contextmanager

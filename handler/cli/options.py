@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from typing import Annotated, Any
 
 import typer
@@ -46,3 +47,12 @@ def adapter_flags(values: list[str] | None) -> dict[str, Any]:
             )
         uris[name] = uri
     return {"adapter": uris.pop(DEFAULT_ADAPTER, None), "adapters": uris or None}
+
+
+def fetching_environment() -> dict[str, str]:
+    """The variables that say how to fetch a model, without those that say what to serve."""
+    from ..settings import variables_of
+
+    return {
+        name: os.environ.get(name, "") for name in (*variables_of("hf_token"), *variables_of("cache_dir"))
+    }

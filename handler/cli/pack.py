@@ -1,7 +1,6 @@
 """`marula pack`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 
 from ..archive.pack import default_name, pack
 from ..errors import UsageError
-from ..settings import load_settings, variables_of
+from ..settings import load_settings
 from ..storage.progress import abridge, format_size
 from ..weights.shard import DEFAULT_SHARD_SIZE, parse_size
 from . import options
@@ -47,8 +46,7 @@ def command(
     flags = {"model": model, "task": task, "precision": precision, "quantization": quantization}
     flags |= {"max_model_len": max_model_len, **options.adapter_flags(adapter)}
     # Only flags say what an archive holds. The environment just says how to fetch it.
-    fetching = (*variables_of("hf_token"), *variables_of("cache_dir"))
-    settings = load_settings(flags, environ={name: os.environ.get(name, "") for name in fetching})
+    settings = load_settings(flags, environ=options.fetching_environment())
     if output is None:
         if not (named := settings.model or settings.adapter):
             raise UsageError("give a MODEL, or name the archive with -o FILE.mar")
