@@ -1,32 +1,26 @@
 """All serving logic behind three calls: `submit`, `step` and `abort`. It knows no host and no protocol."""
 
-import json
+import gc
 import logging
 import time
 import uuid
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
 
-from pydantic import ValidationError
-
-from .errors import BadRequest, MarulaError, UsageError
+from .adapters.config import adapter_to_merge
+from .adapters.root import AdapterRoot
+from .admission import Admission, Waiting
+from .errors import BadRequest, MarulaError, ModelError
+from .failures import explain, is_out_of_memory
+from .instances import check_instance, shown
 from .messages import Event, Json, Request
 from .registry import TASKS
 from .settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
-from .tasks.base import Job, ModelSpec, Options, Task
+from .startup import fetch_while_importing, specify
+from .storage.progress import abridge, format_size
+from .tasks.base import Job, Task
 from .weights.kind import detect_task
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Progress:
-    """The unfinished jobs of one request."""
-
-    waiting: deque[Job]
-    running: dict[int, Job] = field(default_factory=dict)
 
 
 class Runtime:
@@ -34,28 +28,21 @@ class Runtime:
 
     def __init__(self, settings: Settings, gpu_id: int | None = None) -> None:
         started = time.monotonic()
-        if settings.model is None:
-            raise UsageError("no model was given; name one, or set MODEL_ID")
-        fetcher = settings.fetcher()
-        folder = fetcher.model(settings.model)
-        adapters = {name: fetcher.model(uri) for name, uri in settings.named_adapters.items()}
-
-        from . import devices
-
-        devices.limit_threads()
-        self.settings = settings
-        self.device = devices.choose_device(settings.device, gpu_id)
-        self.dtype = devices.choose_dtype(settings.precision, self.device, _checkpoint_dtype(folder))
-        self.task_name = settings.task_name or detect_task(folder, adapters.get(DEFAULT_ADAPTER))
-        spec = ModelSpec(folder, settings, self.device, self.dtype, adapters)
+        self._root = AdapterRoot(settings.adapter_root, settings.fetcher()) if settings.adapter_root else None
+        spec = specify(fetch_while_importing(settings), gpu_id)
+        self.settings, self.device, self.dtype = spec.settings, spec.device, spec.dtype
+        self.task_name = settings.task_name or detect_task(spec.folder, spec.adapters.get(DEFAULT_ADAPTER))
         self.task: Task = TASKS.load(self.task_name)(spec)
-        for name, adapter_folder in adapters.items():
-            self.task.load_adapter(name, adapter_folder)
-        self._adapters = list(adapters)
-        self._requests: dict[str, _Progress] = {}
-        self.predict([self.task.warm_up_instance])
-        seconds = time.monotonic() - started
-        log.info("Loaded %s: %s parameters in %.1f s", settings.model, self.task.parameter_count, seconds)
+        for name, folder in spec.adapters.items():
+            self.task.load_adapter(name, folder)
+        self._adapters = list(spec.adapters)
+        self._merged = adapter_to_merge(spec.settings, spec.adapters) is not None
+        self._admission = Admission(self.task, self._root, settings.max_loaded_adapters)
+        self._warm_up()
+        # Left alone, a full collection would walk the model's objects in the middle of a step.
+        gc.collect()
+        gc.freeze()
+        self._log_load(time.monotonic() - started)
 
     def describe(self) -> Json:
         """What is being served. The task adds its own facts."""
@@ -65,7 +52,7 @@ class Runtime:
             "precision": str(self.dtype).removeprefix("torch."),
             "device": str(self.device),
             "adapters": self._adapters,
-            "adapter_root": self.settings.adapter_root is not None,
+            "adapter_root": self._root is not None,
             "options": list(self.task.options.model_fields),
             "capacity": self.task.capacity,
         } | self.task.describe()
@@ -74,65 +61,60 @@ class Runtime:
         from .devices import memory_in_use
 
         return {
-            "running": sum(len(progress.running) for progress in self._requests.values()),
-            "waiting": sum(len(progress.waiting) for progress in self._requests.values()),
-            "adapters_loaded": len(self._adapters),
+            "running": self._admission.running,
+            "waiting": self._admission.waiting,
+            "adapters_loaded": len(self._adapters) + len(self._admission.shelf),
             "memory": memory_in_use(self.device),
         } | self.task.stats()
 
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        return bool(self._requests)
+        return bool(self._admission.requests)
 
     def submit(self, request: Request) -> None:
-        """Queue all of a request's instances, or raise BadRequest and queue none.
+        """Queue all of a request's instances, or raise a MarulaError, mostly BadRequest, and queue none.
 
         A fault that shows only later, such as an adapter that cannot be fetched, arrives as an event.
         """
         if not request.instances:
             raise BadRequest("give at least one instance", "instances")
-        jobs: deque[Job] = deque()
+        if request.id in self._admission.requests:
+            raise BadRequest("a request with the same id is still running")
+        waiting = []
         for index, instance in enumerate(request.instances):
             try:
-                jobs.append(Job(request.id, index, request.stream, self.task.prepare(self._check(instance))))
-            except BadRequest as error:
-                error.index = index
-                raise
-        self._requests[request.id] = _Progress(jobs)
+                waiting.append(self._prepare(request, index, instance))
+            except Exception as error:
+                raise explain(error, "reading the request", index) from None
+        self._admission.enter(request.id, waiting)
 
     def step(self) -> list[Event]:
         """Advance the running jobs a little. It never raises: a failure is an event of those it hit."""
-        if not self._requests:
-            return []
+        refused = self._admission.admit()
+        if not self._admission.running:
+            return refused
         try:
-            self._admit()
-            events = self.task.step()
+            return refused + self._admission.settle(self.task.step())
         except Exception as error:
-            log.exception("A step failed")
-            failure = (
-                error
-                if isinstance(error, MarulaError)
-                else MarulaError(f"{type(error).__name__} in the model")
-            )
-            hit = [request_id for request_id, progress in self._requests.items() if progress.running]
-            for request_id in hit:
-                self.abort(request_id)
-            return [Event(request_id, 0, error=failure) for request_id in hit]
-        return self._settle(events)
+            failure, out_of_memory = explain(error, "running the model"), is_out_of_memory(error)
+        hit = [request_id for request_id, progress in self._admission.requests.items() if progress.running]
+        for request_id in hit:
+            self.abort(request_id)
+        if out_of_memory:
+            self._return_memory()
+        return refused + [Event(request_id, 0, error=failure) for request_id in hit]
 
     def abort(self, request_id: str) -> None:
         """Stop a request's work. It sends no more events."""
-        if progress := self._requests.pop(request_id, None):
-            for job in progress.running.values():
-                self.task.remove(job)
+        self._admission.leave(request_id)
 
     def run(self, instances: list[Json], stream: bool = False) -> Iterator[Event]:
         """The events of one request, for a caller that has this runtime to itself."""
         request = Request(uuid.uuid4().hex, instances, stream)
         self.submit(request)
         try:
-            while request.id in self._requests:
+            while request.id in self._admission.requests:
                 for event in self.step():
                     if event.error:
                         raise event.error
@@ -144,55 +126,65 @@ class Runtime:
         results = {event.index: event.result for event in self.run(instances) if event.result is not None}
         return [results[index] for index in range(len(instances))]
 
-    def _check(self, instance: Json) -> Options:
-        try:
-            options = self.task.options.model_validate(instance)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            reason = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"]
-            place = ".".join(str(part) for part in fault["loc"]) or None
-            raise BadRequest(reason.removeprefix("Value error, "), place) from None
+    def close(self) -> None:
+        """For a process that goes on without this runtime: lets the model's memory be collected."""
+        if self._root:
+            self._root.close()
+        gc.unfreeze()
+
+    def _prepare(self, request: Request, index: int, instance: Json) -> Waiting:
+        options = check_instance(self.task.options, instance)
+        job = Job(request.id, index, request.stream, None)
         name = options.adapter or (DEFAULT_ADAPTER if DEFAULT_ADAPTER in self._adapters else BASE_MODEL)
-        if name != BASE_MODEL and name not in self._adapters:
-            choices = ", ".join([BASE_MODEL, *self._adapters])
-            raise BadRequest(f"unknown adapter {name!r}; choose from: {choices}", "adapter")
-        return options.model_copy(update={"adapter": None if name == BASE_MODEL else name})
+        if name == BASE_MODEL and self._merged:
+            raise BadRequest("the default adapter is merged into the weights, so there is no base", "adapter")
+        if name == BASE_MODEL or name in self._adapters:
+            options = options.model_copy(update={"adapter": None if name == BASE_MODEL else name})
+            job.work = self.task.prepare(options)
+            return Waiting(job, options)
+        if self._root is None:
+            choices = abridge([BASE_MODEL, *self._adapters], most=20)
+            raise BadRequest(f"unknown adapter '{shown(name)}'; choose from: {choices}", "adapter")
+        return Waiting(job, options, self._root.name_of(name))
 
-    def _admit(self) -> None:
-        """Give free places to the requests that hold the fewest, so a huge one starves no small one."""
-        free = self.task.capacity - sum(len(progress.running) for progress in self._requests.values())
-        share = self.task.capacity - self.task.capacity // 8
-        hungry = [progress for progress in self._requests.values() if progress.waiting]
-        while free > 0 and (
-            hungry := [each for each in hungry if each.waiting and len(each.running) < share]
-        ):
-            fewest = min(len(progress.running) for progress in hungry)
-            for progress in [each for each in hungry if len(each.running) == fewest][:free]:
-                job = progress.waiting.popleft()
-                progress.running[job.index] = job
+    def _warm_up(self) -> None:
+        """Answer one request. No client's text is involved, so a failure may show its whole message."""
+        names = [DEFAULT_ADAPTER] if DEFAULT_ADAPTER in self._adapters else [BASE_MODEL, *self._adapters[:1]]
+        for name in names:
+            try:
+                instance = self.task.warm_up_instance | {"adapter": name}
+                job = self._prepare(Request("warm-up", [instance]), 0, instance).job
                 self.task.add(job)
-                free -= 1
+                while not any(_is_result(event) for event in self.task.step()):
+                    pass
+                return
+            except BadRequest as error:
+                # A classifier's base may have no head of its own.
+                if error.field != "adapter":
+                    raise ModelError(f"the model cannot answer a first request: {error}") from error
+            except MarulaError:
+                raise
+            except Exception as error:
+                raise ModelError(f"the model cannot answer a first request: {error!r:.400}") from error
 
-    def _settle(self, events: list[Event]) -> list[Event]:
-        """Retire what the events finish, and drop those that follow their request's error."""
-        failed: set[str] = set()
-        delivered = []
-        for event in events:
-            progress = self._requests[event.request_id]
-            if event.result is not None or event.error:
-                del progress.running[event.index]
-            if event.request_id not in failed:
-                delivered.append(event)
-            if event.error:
-                failed.add(event.request_id)
-        for request_id in {event.request_id for event in events}:
-            progress = self._requests[request_id]
-            if request_id in failed or not (progress.running or progress.waiting):
-                self.abort(request_id)
-        return delivered
+    def _log_load(self, seconds: float) -> None:
+        memory = "; ".join(
+            f"{device}: {format_size(used['allocated'])} allocated, {format_size(used['reserved'])} reserved"
+            for device, used in self.stats()["memory"].items()
+        )
+        parameters, precision = f"{self.task.parameter_count:,}", str(self.dtype).removeprefix("torch.")
+        what = f"{self.settings.model} ({self.task_name}, {precision}, {parameters} parameters)"
+        log.info("Loaded %s in %.1f s. Memory on %s", what, seconds, memory)
+
+    def _return_memory(self) -> None:
+        import torch
+
+        gc.collect()
+        if self.device.type != "cpu":
+            torch.accelerator.empty_cache()
 
 
-def _checkpoint_dtype(folder: Path) -> str | None:
-    path = folder / "config.json"
-    config = json.loads(path.read_bytes()) if path.exists() else {}
-    return config.get("dtype") or config.get("torch_dtype")
+def _is_result(event: Event) -> bool:
+    if event.error:
+        raise event.error
+    return event.result is not None

@@ -1,0 +1,132 @@
+"""The folder or gs:// prefix from which requests may name adapters. It is read on other threads."""
+
+import logging
+import time
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import BadRequest, MarulaError, ModelError, StorageError, UsageError
+from ..storage import Fetcher
+from ..storage.selection import is_model_folder
+from ..storage.source import walk
+from ..storage.uris import is_gcs
+from ..weights.configs import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG
+
+log = logging.getLogger(__name__)
+
+MAX_NAME_LENGTH = 1024
+# How long a bucket's listing is believed. A folder is looked at for each request.
+BUCKET_FRESH_SECONDS = 5.0
+# How long a request waits to hear whether a loaded adapter has changed, before it takes the loaded one.
+PATIENCE_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Version:
+    """One state of an adapter's files. A download is deleted when nothing refers to its Version any more."""
+
+    name: str
+    stamp: object
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Lookup:
+    future: Future[Version]
+    started: float
+    known: Version | None
+
+    def version(self) -> Version | None:
+        """The adapter's files, or None while they are being fetched. It raises if there are none."""
+        if not self.future.done():
+            return self.known if time.monotonic() - self.started > PATIENCE_SECONDS else None
+        if self.known and isinstance(self.future.exception(), StorageError):
+            return self.known
+        return self.future.result()
+
+
+class AdapterRoot:
+    def __init__(self, uri: str, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+        self._folder = None if is_gcs(uri) else Path(uri).expanduser().absolute()
+        if self._folder and not self._folder.is_dir():
+            raise UsageError(f"the adapter root {uri} is neither a folder nor a gs:// prefix")
+        self._prefix = f"{str(self._folder or uri).rstrip('/')}/"
+        self._pool = ThreadPoolExecutor(8, "marula-adapters")
+        self._lookups: dict[str, Lookup] = {}
+        self._versions: weakref.WeakValueDictionary[str, Version] = weakref.WeakValueDictionary()
+
+    def name_of(self, asked: str) -> str:
+        """An adapter's path below the root, given that or its full URI."""
+        name = asked.removeprefix(self._prefix).removesuffix("/")
+        climbs = not {"", ".", ".."}.isdisjoint(name.split("/"))
+        if climbs or "\\" in name or not name.isprintable() or len(name) > MAX_NAME_LENGTH:
+            raise BadRequest("it is neither a known name nor a path under the adapter root", "adapter")
+        return name
+
+    def look_up(self, name: str) -> Lookup:
+        now, fresh = time.monotonic(), 0 if self._folder else BUCKET_FRESH_SECONDS
+        self._lookups = {
+            key: each
+            for key, each in self._lookups.items()
+            if not each.future.done() or now - each.started < fresh
+        }
+        if name not in self._lookups:
+            known = self._versions.get(name)
+            self._lookups[name] = Lookup(self._pool.submit(self._find, name, known), now, known)
+        return self._lookups[name]
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _find(self, name: str, known: Version | None) -> Version:
+        version = self._in_folder(self._folder, name, known) if self._folder else self._in_bucket(name, known)
+        self._versions[name] = version
+        return version
+
+    def _in_folder(self, root: Path, name: str, known: Version | None) -> Version:
+        stamp = {}
+        try:
+            root, path = root.resolve(), (root / name).resolve(strict=True)
+            if not path.is_relative_to(root):
+                raise _absent(name)
+            for file in (path / each for each in walk(path, is_model_folder)) if path.is_dir() else [path]:
+                if not file.resolve().is_relative_to(root):
+                    raise BadRequest(f"{name!r} holds a link that leaves the adapter root", "adapter")
+                if file.is_file():
+                    status = file.stat()
+                    stamp[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        except (OSError, RuntimeError):  # RuntimeError is a loop of links.
+            raise _absent(name) from None
+        return known if known and known.stamp == stamp else Version(name, stamp, path)
+
+    def _in_bucket(self, name: str, known: Version | None) -> Version:
+        uri = self._prefix + name
+        try:
+            source = self._fetcher.source(uri)
+            if known and known.stamp == source.generations:
+                return known
+            if ADAPTER_CONFIG not in source.files and source.files.keys() & {CONFIG, PIPELINE_CONFIG}:
+                raise BadRequest(f"{name!r} is a whole model, not an adapter", "adapter")
+            folder = self._fetcher.model(uri)
+        except (ModelError, UsageError):
+            raise _absent(name) from None
+        except StorageError as error:
+            if str(error).startswith(f"{uri} holds no"):
+                raise _absent(name) from None
+            log.warning("The adapter %r cannot be fetched: %s", name, error)
+            raise StorageError(f"the adapter {name!r} cannot be fetched; the server's log says why") from None
+        version = Version(name, source.generations, folder)
+        weakref.finalize(version, _discard, self._fetcher, folder)
+        return version
+
+
+def _absent(name: str) -> MarulaError:
+    return BadRequest(f"there is no adapter {name!r} under the adapter root", "adapter")
+
+
+def _discard(fetcher: Fetcher, folder: Path) -> None:
+    fetcher.release(folder)
+    fetcher.cache.remove(folder.parent)
