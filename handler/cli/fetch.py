@@ -1,0 +1,37 @@
+"""`marula fetch`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..storage import Fetcher
+from ..storage.progress import format_size
+from ..storage.publish import check_target, disk_errors, publish
+from ..storage.uris import local_path
+from .options import AsJson, Force
+
+
+def command(
+    uri: Annotated[str, typer.Argument(help="A Hub id (org/name@revision), a gs:// URI or a folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make.")],
+    everything: Annotated[
+        bool, typer.Option("--all", help="Fetch every file, not only one set of weights with its config.")
+    ] = False,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Download a model into a new folder. If it breaks off, run it again to go on."""
+    inputs = [path] if (path := local_path(uri)) else []
+    check_target(folder, force, inputs)
+    source = Fetcher().source(uri, everything)
+    if not everything and (source.skipped or len(source.files) != 1):
+        source.require_model()
+    with publish(folder, force, inputs=inputs, resume=True) as partial, disk_errors(uri, folder):
+        source.download(partial)
+    if as_json:
+        report = {"uri": source.pinned_uri, "folder": str(folder), "files": source.files}
+        print(json.dumps(report | {"skipped": source.skipped, "generations": dict(source.generations)}))
+    else:
+        print(f"Fetched {source.pinned_uri} to {folder} ({format_size(source.size)}): {source.summary()}.")
