@@ -1,5 +1,6 @@
 """One line for each log record: plain for a terminal, or JSON as Cloud Logging reads it."""
 
+import importlib
 import json
 import logging
 import os
@@ -8,8 +9,8 @@ from datetime import UTC, datetime
 
 from .settings import Settings
 
-# These print through handlers of their own unless those are taken away.
-_LIBRARIES = ("transformers", "diffusers", "huggingface_hub")
+# These install handlers of their own when they are imported.
+_LIBRARIES = ("huggingface_hub", "transformers")
 
 
 class _JsonFormatter(logging.Formatter):
@@ -44,9 +45,12 @@ def configure_logging(settings: Settings) -> None:
     logging.captureWarnings(True)
 
 
-def adopt_library_logs() -> None:
-    """Give the records of the libraries that are imported by now the same form as Marula's."""
+def adopt_library_logs(settings: Settings) -> None:
+    """Log these libraries' warnings as JSON too. Cloud Logging takes a plain line on stderr for an error."""
+    if not wants_json(settings):
+        return
     for name in _LIBRARIES:
+        importlib.import_module(f"{name}.utils.logging")
         logger = logging.getLogger(name)
         logger.handlers.clear()
         logger.propagate = True

@@ -12,7 +12,7 @@ _TEXT_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 10, "max_length": 2
 _DEFAULTS: dict[str, Json] = {
     "text-generation": _TEXT_DEFAULTS,
     "seq2seq": _TEXT_DEFAULTS,
-    "text-to-image": {"steps": 25, "scheduler": "dpm-solver", "format": "jpeg"},
+    "text-to-image": {"steps": 25, "format": "jpeg"},
 }
 _ANSWER_FIELDS = {"text-classification": "index", "text-to-image": "image"}
 

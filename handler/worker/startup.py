@@ -9,10 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import MarulaError
-from ..logs import configure_logging
+from ..archive.read import archive_settings, is_archive, open_archive
+from ..errors import MarulaError, UsageError
+from ..logs import adopt_library_logs, configure_logging
 from ..runtime import Runtime
-from ..settings import load_settings
+from ..settings import Settings, load_settings, variables_of
+from ..storage.progress import abridge
+from ..storage.selection import MODEL_CONFIGS
+from ..storage.uris import is_gcs, local_path
 from .frames import receive_note, send_note
 from .process import LINK_VARIABLE
 from .service import Service
@@ -41,7 +45,9 @@ class Link:
     def load(self, archive: Path | None = None) -> Service:
         """Load the model and say so, or say why not and exit."""
         try:
-            configure_logging(load_settings(self.flags))
+            settings = load_settings(self.flags)
+            configure_logging(settings)
+            adopt_library_logs(settings)
             service = load_service(self.flags, archive if self.flags is None else None)
         except Exception as error:
             expected = isinstance(error, MarulaError)
@@ -57,4 +63,32 @@ def load_service(
     flags: Mapping[str, Any] | None = None, archive: Path | None = None, gpu_id: int | None = None
 ) -> Service:
     """`archive` is the folder that TorchServe unpacked, where that is what is served."""
-    return Service(Runtime(load_settings(flags), gpu_id))
+    packed = archive_settings(archive) if archive else None
+    settings = load_settings(flags, packed)
+    location = None if packed else _archive_location(settings)
+    if location is None:
+        return Service(Runtime(settings, gpu_id))
+    packed = archive_settings(open_archive(location, settings.fetcher()))
+    # An archive with no model takes it from the first variable that does not point at the archive.
+    pointers = [name for name in variables_of("model") if os.environ.get(name, "").strip() == settings.model]
+    environ = {name: value for name, value in os.environ.items() if name not in pointers}
+    return Service(Runtime(load_settings(flags, packed, environ), gpu_id), location if packed else None)
+
+
+def _archive_location(settings: Settings) -> str | None:
+    """The model's URI if it is an archive, or that of the .mar in a folder or prefix that holds no model."""
+    uri = settings.model
+    if uri is None or is_archive(uri):
+        return uri
+    if not (is_gcs(uri) or local_path(uri)):
+        return None
+    source = settings.fetcher().source(uri)
+    names = [name for name in (*source.files, *source.skipped) if "/" not in name]
+    archives = sorted(name for name in names if name.lower().endswith(".mar"))
+    if not archives or any(name in MODEL_CONFIGS for name in names):
+        return None
+    if len(archives) > 1:
+        raise UsageError(
+            f"{uri} holds several archives ({abridge(archives)}); name one, or keep only one there"
+        )
+    return f"{uri.rstrip('/')}/{archives[0]}"
