@@ -1,0 +1,101 @@
+"""The CPU back end: tensors in, addresses to the Numba kernels. Rows are contiguous float32."""
+
+import torch
+from torch import Tensor
+
+from ..interface import BLOCK, Activation, AttentionLayer, PackedBatch, Rotation
+from ..memory import reserve
+from . import low_rank, rows
+from .attention import attention_kernel
+from .target import PANEL, thread_count
+
+SHORT_RUN = 1
+TILE_TOKENS = 24
+
+
+def activation_type(model_type: torch.dtype) -> torch.dtype:
+    return torch.float32
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _cache_type(layer: AttentionLayer) -> torch.dtype:
+    return torch.bfloat16 if layer.dtype == torch.bfloat16 else torch.float32
+
+
+def _value_dim(layer: AttentionLayer) -> int:
+    return layer.head_dim + -layer.head_dim % PANEL
+
+
+def block_bytes(layer: AttentionLayer) -> int:
+    return BLOCK * layer.kv_heads * (layer.head_dim + _value_dim(layer)) * _cache_type(layer).itemsize
+
+
+def allocate(layer: AttentionLayer, blocks: int) -> None:
+    layer.keys = reserve((blocks, layer.kv_heads, layer.head_dim, BLOCK), _cache_type(layer))
+    layer.values = reserve((blocks, layer.kv_heads, BLOCK, _value_dim(layer)), _cache_type(layer))
+
+
+def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rotation | None) -> Tensor:
+    qkv = qkv.float()
+    count, item_bytes = qkv.shape[0], layer.keys.element_size()
+    out = torch.empty(count, layer.heads * layer.head_dim, dtype=torch.float32)
+    tiles = (batch.tiles.data_ptr(), batch.tiles.shape[0])
+    table = (batch.block_table.data_ptr(), batch.block_table.shape[1])
+    turn, eps = (0, 0, 0, 0), 0.0
+    if rotation:
+        angles, eps = rotation.angles, rotation.eps
+        turn = (
+            angles.data_ptr(),
+            angles.shape[2],
+            _address(rotation.query_norm),
+            _address(rotation.key_norm),
+        )
+    attention_kernel(item_bytes)(
+        count,
+        batch.slots.data_ptr(),
+        (qkv.data_ptr(), out.data_ptr(), batch.positions.data_ptr(), *tiles, *table),
+        (layer.heads, layer.kv_heads, layer.head_dim, _value_dim(layer)),
+        (layer.keys.data_ptr(), layer.values.data_ptr(), item_bytes),
+        turn,
+        (layer.window, layer.scale, layer.softcap, eps),
+        thread_count(),
+    )
+    return out
+
+
+def add_and_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    thread_count()
+    out = torch.empty_like(residual)
+    rows.add_and_norm(
+        residual.data_ptr(), _address(update), weight.data_ptr(), out.data_ptr(), *out.shape, eps
+    )
+    return out
+
+
+def gate(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    count, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
+    out = torch.empty(count, width, dtype=torch.float32)
+    terms = rows.SILU_TERMS if activation == "silu" else rows.GELU_TERMS
+    rows.gate(gate_and_up.data_ptr(), out.data_ptr(), count, width, *terms)
+    return out
+
+
+def lay_out_low_rank(a: Tensor, b: Tensor) -> None:
+    # One buffer, with `a` first and spare room at the end, because a tile reads a whole panel past `a`'s rank.
+    memory = torch.zeros(a.numel() + b.numel() + PANEL, dtype=torch.float32)
+    for matrix, place in zip((a, b), memory.split([a.numel(), b.numel(), PANEL]), strict=False):
+        matrix.data = place.view(matrix.shape[::-1]).T.copy_(matrix)
+
+
+def add_low_rank(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
+    low_rank.add_low_rank(
+        (x.data_ptr(), 4 * x.shape[1]),
+        (out.data_ptr(), 4 * out.shape[1]),
+        (table.data_ptr(), table.shape[1]),
+        (runs.data_ptr(), runs.shape[0]),
+        max_rank,
+        thread_count(),
+    )

@@ -1,0 +1,94 @@
+"""What the engine asks of a device. `cpu.operations`, `cuda.operations` and `portable` each provide it."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+# The tokens in one block of the KV cache.
+BLOCK = 32
+# The most rows in one entry of a list of adapter runs.
+ADAPTER_RUN = 16
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass
+class PackedBatch:
+    """The tokens of one step, with the sequences end to end. Every tensor is int32."""
+
+    tokens: Tensor
+    positions: Tensor
+    # Where each token's key and value go: block * BLOCK + offset. Padding has -1.
+    slots: Tensor
+    # [sequence, index]: the blocks of each sequence, in order.
+    block_table: Tensor
+    # [tile, (sequence, first row, rows)]: the rows in pieces that attention works on. The first
+    # `single_tiles` have at most one row each.
+    tiles: Tensor
+    single_tiles: int
+    # The rows whose logits are wanted, or None for all.
+    logit_rows: Tensor | None
+    # [run, (adapter slot, first row, rows)], over all rows and over the logit rows. None without adapters.
+    adapter_runs: Tensor | None
+    logit_adapter_runs: Tensor | None
+
+
+@dataclass
+class AttentionLayer:
+    """One layer's shape and its KV cache, whose layout is the back end's own."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    # 0 stands for no sliding window, and for no soft cap.
+    window: int
+    softcap: float
+    dtype: torch.dtype
+    device: torch.device
+    keys: Tensor = field(init=False, repr=False)
+    values: Tensor = field(init=False, repr=False)
+
+
+@dataclass
+class Rotation:
+    """Rotary positions, and the RMS norms that some models apply to each head before them. All float32."""
+
+    # [row, (cos, sin), rotated pairs]
+    angles: Tensor
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    eps: float
+
+
+class AttentionBackend(Protocol):
+    # A sequence with at most SHORT_RUN rows in a step gets a tile for each. Longer runs are cut into TILE_TOKENS.
+    SHORT_RUN: int
+    TILE_TOKENS: int
+
+    def block_bytes(self, layer: AttentionLayer) -> int: ...
+
+    def allocate(self, layer: AttentionLayer, blocks: int) -> None: ...
+
+    def attention(
+        self, qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rotation | None
+    ) -> Tensor:
+        """Rotate, store the keys and values, and attend. `qkv` is [rows, all heads * head_dim], and is spoilt."""
+
+
+class Backend(AttentionBackend, Protocol):
+    def activation_type(self, model_type: torch.dtype) -> torch.dtype:
+        """The type of the rows that these operations take and give."""
+
+    def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` in place, and return the RMS norm of that. `weight` is float32."""
+
+    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor: ...
+
+    def lay_out_low_rank(self, a: Tensor, b: Tensor) -> None:
+        """Arrange the memory of an adapter's [r, in] and [out, r] for `add_low_rank`. Their values stay."""
+
+    def add_low_rank(self, x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
+        """Add each run's adapter to `out`. `table` is int64 [slot, part, (a, b, rank, first output, outputs)]."""

@@ -1,0 +1,136 @@
+"""Linear layers on packed weights, and running several that share an input as one."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .memory import release_mapped_pages
+from .weight_on_demand import WeightOnDemand
+
+if TYPE_CHECKING:
+    from .cpu.matrix import PanelMatrix
+
+# [rows, in] to [rows, out]. On a CPU the result is float32; elsewhere it has the model's type.
+Product = Callable[[Tensor], Tensor]
+WeightFormat = Literal["int8"] | None
+
+
+class PackedLinear(nn.Module):
+    """A linear layer whose weights are in a form of its own. `like` gives their type and device."""
+
+    def __init__(self, in_features: int, out_features: int, bias: Tensor | None, like: Tensor) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.bias = None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
+        self.weight = WeightOnDemand(self.dense_weight, (out_features, in_features), like)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.multiply(x.reshape(-1, x.shape[-1]))
+        return out.to(x.dtype).view(*x.shape[:-1], self.out_features)
+
+    def dense_weight(self) -> Tensor:
+        """The [out, in] weights that this layer multiplies by."""
+        identity = torch.eye(self.in_features, dtype=self.weight.dtype, device=self.weight.device)
+        return (self.multiply(identity) - self.multiply(torch.zeros_like(identity[:1]))).T.to(identity.dtype)
+
+
+class PanelLinear(PackedLinear):
+    """Numba's product on the CPU."""
+
+    def __init__(self, matrix: "PanelMatrix", bias: Tensor | None, like: Tensor) -> None:
+        super().__init__(matrix.in_features, matrix.out_features, bias, like)
+        self.matrix = matrix
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.matrix(x)
+
+
+class OneDnnLinear(PackedLinear):
+    """oneDNN's product, for bfloat16 on CPUs with matrix units, which Numba's does not use."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], bias, weight)
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        x = x.to(torch.bfloat16)
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+        return out.float()
+
+
+def _has_matrix_units() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu._init_amx())
+
+
+def _pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat) -> PackedLinear | None:
+    if weight.device.type != "cpu":
+        from .int8 import Int8Linear
+
+        return Int8Linear(weight, bias) if weight_format else None
+    if weight.dtype == torch.bfloat16 and not weight_format and _has_matrix_units():
+        return OneDnnLinear(weight, bias)
+    from .cpu.matrix import PanelMatrix
+
+    pack = PanelMatrix.of_int8 if weight_format else PanelMatrix.of_floats
+    return PanelLinear(pack(weight, bias), bias, weight)
+
+
+@torch.no_grad()
+def pack_linears(model: nn.Module, weight_format: WeightFormat = None) -> None:
+    """Swap each plain linear layer for a faster equal, where its device has one.
+
+    With `weight_format="int8"`, the weights are also rounded to 8 bits.
+    """
+    users = Counter(parameter.data_ptr() for _, parameter in model.named_parameters(remove_duplicate=False))
+    for name in [name for name, _ in model.named_modules() if name]:
+        module = model.get_submodule(name)
+        weight = _plain_weight(module)
+        if weight is not None and (packed := _pack(weight, getattr(module, "bias", None), weight_format)):
+            model.set_submodule(name, packed)
+            if users[weight.data_ptr()] == 1:
+                release_mapped_pages(weight)
+
+
+def _plain_weight(module: nn.Module) -> Tensor | None:
+    """The [out, in] weights of an nn.Linear or a Conv1D. A subclass may compute something else."""
+    weight = getattr(module, "weight", None)
+    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.is_meta:
+        return None
+    if type(module) is nn.Linear:
+        return weight.data
+    return weight.data.T if type(module).__name__ == "Conv1D" else None
+
+
+def join_linears(layers: Sequence[nn.Module]) -> Product:
+    """One product that gives the layers' outputs side by side. It shares their memory and runs no hooks."""
+    if all(isinstance(layer, PanelLinear) for layer in layers):
+        matrices = [layer.matrix for layer in layers if isinstance(layer, PanelLinear)]
+        if joined := matrices[0] if len(matrices) == 1 else type(matrices[0]).join(matrices):
+            return joined
+    dense = [layer for layer in layers if type(layer) is nn.Linear and layer.weight.device.type != "cpu"]
+    if len(dense) == len(layers) and len({layer.bias is None for layer in dense}) == 1:
+        weight = _share([layer.weight for layer in dense])
+        bias = None if dense[0].bias is None else _share([layer.bias for layer in dense])
+        return lambda x: nn.functional.linear(x, weight, bias)
+    products = [_product_of(layer) for layer in layers]
+    return products[0] if len(products) == 1 else lambda x: torch.cat([each(x) for each in products], dim=1)
+
+
+def _share(parameters: Sequence[Tensor]) -> Tensor:
+    if len(parameters) == 1:
+        return parameters[0]
+    joined = torch.cat([parameter.data for parameter in parameters])
+    for parameter, view in zip(parameters, joined.split([len(each) for each in parameters]), strict=True):
+        parameter.data = view
+    return joined
+
+
+def _product_of(layer: nn.Module) -> Product:
+    multiply = layer.multiply if isinstance(layer, PackedLinear) else layer.forward
+    return lambda x: multiply(x).to(x.dtype).contiguous()

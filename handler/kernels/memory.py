@@ -1,0 +1,39 @@
+"""CPU memory that is taken from the system page by page, and given straight back."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import sys
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 * 1024 * 1024
+
+
+def reserve(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> Tensor:
+    """Zeros that use memory only once written. `huge` asks for large pages, which stream faster."""
+    size = math.prod(shape) * dtype.itemsize
+    huge = huge and size >= _HUGE_PAGE and sys.platform == "linux"
+    region = mmap.mmap(-1, size + huge * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    data = torch.frombuffer(region, dtype=torch.uint8)
+    start = -data.data_ptr() % _HUGE_PAGE if huge else 0
+    if huge:
+        # Kernels built without large pages refuse the advice.
+        with contextlib.suppress(OSError):
+            region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return data[start : start + size].view(dtype).view(shape)
+
+
+def release_mapped_pages(weight: Tensor) -> None:
+    """Unmap a weight that nothing will read again, if it lies in a mapped checkpoint file.
+
+    The file stays mapped while any of its tensors lives, and every page that was read counts as the process's.
+    """
+    if sys.platform != "linux" or weight.device.type != "cpu" or weight.untyped_storage().resizable():
+        return
+    start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
+    length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
