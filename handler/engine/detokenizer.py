@@ -1,0 +1,71 @@
+"""Tokens to text as they arrive, with no broken character and no leaked stop string."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_BROKEN = "\ufffd"
+# transformers' clean-up removes the space from patterns up to this long, such as " n't".
+_LONGEST_CLEAN_UP = 4
+
+
+class Detokenizer:
+    """`context` is the tokens that the text continues: they decide whether it starts with a space."""
+
+    def __init__(self, tokenizer: Any, context: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._cleans_up = tokenizer.clean_up_tokenization_spaces
+        # A token's text depends on its neighbours, so each is decoded behind those last shown.
+        # A character has up to four bytes, so one of these tails starts at a whole one.
+        for length in range(4, 8):
+            self._shown = list(context[-length:])
+            self._shown_text = self._decode(self._shown)
+            if not self._shown_text.startswith(_BROKEN):
+                break
+        self._held: list[int] = []
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True) if tokens else ""
+        return text
+
+    def peek(self, tokens: list[int]) -> str:
+        """The text that is held back, followed by that of `tokens`."""
+        return self._decode(self._shown + self._held + tokens)[len(self._shown_text) :]
+
+    def push(self, token: int) -> str:
+        """The text that this token settles."""
+        self._held.append(token)
+        text = self.peek([])
+        may_lose_space = self._cleans_up and " " in (self._shown_text + text)[1 - _LONGEST_CLEAN_UP :]
+        if not text or text.endswith(_BROKEN) or may_lose_space:
+            return ""
+        self._shown, self._held = self._held, []
+        self._shown_text = self._decode(self._shown)
+        return text
+
+    def whole(self, tokens: list[int]) -> str:
+        """What pushing all of `tokens` would give, in one decoding unless a character is broken."""
+        text = self.peek(tokens)
+        return "".join(map(self.push, tokens)) + self.peek([]) if _BROKEN in text else text
+
+
+class StopStrings:
+    """Passes text on until a stop string, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+        self.found = False
+
+    def push(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self.held + text
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.found, self.held = True, ""
+            return text[: min(starts)]
+        opening = (
+            start for start in range(len(text)) if any(s.startswith(text[start:]) for s in self._stops)
+        )
+        safe = next(opening, len(text))
+        self.held = text[safe:]
+        return text[:safe]
