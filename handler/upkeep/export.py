@@ -1,0 +1,229 @@
+"""Writing a complete model folder: merged, cast or quantized, and proven to load and answer."""
+
+import gc
+import math
+import re
+import shutil
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_utils import load_state_dict
+
+from .. import devices
+from ..adapters.merging import merge_adapter
+from ..errors import ModelError, UsageError
+from ..quantization.base import stored_config
+from ..settings import DEFAULT_ADAPTER, Settings
+from ..sources import Sources
+from ..storage import FolderSource
+from ..storage.progress import abridge
+from ..storage.publish import publish, remove
+from ..storage.uris import local_path
+from ..tasks.base import ModelSpec
+from ..tasks.loading import load_config, load_model, load_tokenizer
+from ..weights.checks import check_complete
+from ..weights.kind import detect_task
+from ..weights.sets import weight_sets
+from .export_awq import awq_wrapper_class, quantize_awq
+from .export_quality import encode, make_batches, perplexity, read_passages
+
+_AUTO_CLASSES = {
+    "text-generation": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "text-classification": "AutoModelForSequenceClassification",
+}
+_HEADS = ("classifier", "score", "pre_classifier", "classification_head", "pooler")
+_GENERATION_CONFIG, _CHAT_TEMPLATE, _TRAINER_STATE = (
+    "generation_config.json",
+    "chat_template.jinja",
+    "trainer_state.json",
+)
+_LEGAL_NOTICE = re.compile(r"(licen[cs]e|notice)[^/]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    max_shard_size: int
+    max_perplexity_ratio: float
+    text: Path | None = None
+    tokenizer: Path | None = None
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    output: str
+    task: str
+    precision: str
+    quantization: str | None
+    merged: str | None
+    files: dict[str, int]
+    perplexity_before: float
+    perplexity_after: float
+
+
+def export(sources: Sources, target: Path, options: ExportOptions) -> ExportReport:
+    """The default adapter, if there is one, is merged. Nothing is left at `target` unless all is well."""
+    job, state = _Export(sources, options), _trainer_state(sources.settings)
+    inputs = [sources.model, *sources.adapters.values(), *filter(None, (options.text, options.tokenizer))]
+    with publish(target, options.force, job.disk_bytes, inputs) as folder:
+        before, batches = job.write(folder)
+        gc.collect()
+        after = perplexity(load_model(job.auto_class, replace(job.spec, folder=folder)), job.task, batches)
+        if not after <= before * options.max_perplexity_ratio:
+            raise ModelError(
+                f"the export was not kept: perplexity went from {before:.4g} to {after:.4g}, more than "
+                f"{options.max_perplexity_ratio:g} times. Use more bits, or raise --max-perplexity-ratio."
+            )
+        if state:
+            (folder / _TRAINER_STATE).write_bytes(state)
+        files = {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.is_file()}
+    precision, settings = str(job.dtype).removeprefix("torch."), sources.settings
+    return ExportReport(
+        str(target), job.task, precision, settings.quantization, settings.adapter, files, before, after
+    )
+
+
+class _Export:
+    """The constructor makes every check that needs no weights."""
+
+    def __init__(self, sources: Sources, options: ExportOptions) -> None:
+        settings = sources.settings
+        self.options, self.quantization = options, settings.quantization
+        self.base, self.adapter = sources.model, sources.adapters.get(DEFAULT_ADAPTER)
+        self.task = settings.task_name or detect_task(self.base, self.adapter)
+        if self.task not in _AUTO_CLASSES:
+            raise UsageError(f"a {self.task} model cannot be exported; use `marula shard` or `marula pack`")
+        self.auto_class = getattr(transformers, _AUTO_CLASSES[self.task])
+        self.calibration, self.measured = read_passages(options.text)
+
+        check_complete(self.base)
+        stored_dtype, count = _stored_weights(self.base)
+        default = torch.float16 if self.quantization == "awq" else stored_dtype
+        self.dtype = default if settings.precision == "auto" else getattr(torch, settings.precision)
+        self.disk_bytes = count * self.dtype.itemsize
+        device = devices.choose_device(settings.device)
+        plain = settings.model_copy(update={"quantization": None})
+        self.spec = ModelSpec(self.base, plain, device, _working_dtype(stored_dtype, self.dtype, device), {})
+
+        config = load_config(self.spec)
+        if stored_config(config):
+            raise UsageError(
+                f"{settings.model} is already quantized. "
+                "Give the plain model as MODEL, and any adapter with --adapter."
+            )
+        if self.quantization == "awq":
+            if self.task != "text-generation":
+                raise UsageError(
+                    f"autoawq quantizes only text-generation models, and this one is {self.task}"
+                )
+            awq_wrapper_class(config.model_type)
+        self.tokenizer = load_tokenizer(options.tokenizer or self._holder("tokenizer_config.json"), self.spec)
+        if self.adapter and (template := self.adapter / _CHAT_TEMPLATE).is_file():
+            self.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
+
+    def write(self, folder: Path) -> tuple[float, list[Any]]:
+        """Returns the perplexity before any cast or quantization, and what it was measured on."""
+        model = self._merged_model()
+        batches = make_batches(model, self.task, encode(self.measured, self.tokenizer, model.config))
+        before = perplexity(model, self.task, batches)
+        if not math.isfinite(before):
+            raise ModelError(
+                "the model's logits are not finite even before the export; its weights are damaged"
+            )
+        if self.quantization == "awq":
+            quantize_awq(model, encode(self.calibration, self.tokenizer, model.config))
+        _cast(model, self.dtype)
+        if self.quantization in (None, "awq"):
+            self._save(model, folder)
+        else:
+            # bitsandbytes quantizes only while it loads.
+            plain = folder.with_name(f"{folder.name}.plain")
+            self._save(model, plain)
+            del model
+            gc.collect()
+            settings = self.spec.settings.model_copy(update={"quantization": self.quantization})
+            self._save(
+                load_model(
+                    self.auto_class, replace(self.spec, folder=plain, settings=settings, dtype=self.dtype)
+                ),
+                folder,
+            )
+            remove(plain)
+        return before, batches
+
+    def _holder(self, name: str) -> Path:
+        """An adapter's own file wins over its base's."""
+        return self.adapter if self.adapter and (self.adapter / name).is_file() else self.base
+
+    def _merged_model(self) -> Any:
+        if self.adapter is None:
+            return load_model(self.auto_class, self.spec)
+        model = load_model(self.auto_class, self.spec, _HEADS if self.task == "text-classification" else ())
+        lacking = model.lacking_tensors
+        model = merge_adapter(model, self.adapter)
+        if absent := [name for name in lacking if name not in model.merged_tensors]:
+            raise ModelError(f"neither the model nor its adapter has these tensors: {abridge(absent)}")
+        return model
+
+    def _save(self, model: Any, folder: Path) -> None:
+        generation_config = model.generation_config if model.can_generate() else None
+        if generation_config:
+            # transformers loads, but will not save, such common settings as a temperature with no sampling.
+            model.generation_config = transformers.GenerationConfig()
+        model.save_pretrained(folder, max_shard_size=self.options.max_shard_size)
+        if generation_config:
+            generation_config.to_json_file(folder / _GENERATION_CONFIG)
+        self.tokenizer.save_pretrained(folder)
+        notices = [
+            self.base / name for name in FolderSource(self.base).files if _LEGAL_NOTICE.fullmatch(name)
+        ]
+        for path in filter(Path.is_file, [*notices, self._holder(_GENERATION_CONFIG) / _GENERATION_CONFIG]):
+            shutil.copyfile(path, folder / path.name)
+        # safetensors leaves its files readable by their owner alone, and a container runs as another user.
+        for path in folder.glob("*.safetensors"):
+            shutil.copymode(folder / "config.json", path)
+
+
+def _trainer_state(settings: Settings) -> bytes | None:
+    """The record of the last training. It is no part of a model, so it was not fetched with one."""
+    uri = str(settings.adapter or settings.model)
+    if folder := local_path(uri):
+        return (folder / _TRAINER_STATE).read_bytes() if (folder / _TRAINER_STATE).is_file() else None
+    source = settings.fetcher().source(uri, everything=True)
+    return source.read(_TRAINER_STATE) if _TRAINER_STATE in source.files else None
+
+
+def _stored_weights(folder: Path) -> tuple[torch.dtype, int]:
+    """The type of most of the stored numbers, which config.json may misstate, and how many there are."""
+    counts: Counter[torch.dtype] = Counter()
+    for weights in weight_sets(FolderSource(folder)):
+        if not weights.folder and not weights.name.startswith("adapter_model"):
+            for name in weights.files:
+                for tensor in load_state_dict(folder / name, map_location="meta").values():
+                    counts[tensor.dtype] += tensor.numel()
+    return max(
+        (torch.float32, torch.bfloat16, torch.float16), key=lambda dtype: counts[dtype]
+    ), counts.total()
+
+
+def _working_dtype(stored: torch.dtype, wanted: torch.dtype, device: torch.device) -> torch.dtype:
+    """float32, unless 16 bits lose nothing and run well."""
+    runs_well = devices.runs_bfloat16_natively(device) if stored == torch.bfloat16 else device.type != "cpu"
+    return stored if runs_well and wanted != torch.float32 else torch.float32
+
+
+def _cast(model: Any, dtype: torch.dtype) -> None:
+    """Cast as `from_pretrained` would: buffers, and the modules that need float32, are left alone."""
+    kept = {*(model._keep_in_fp32_modules_strict or ())}
+    if dtype == torch.float16:
+        kept |= {*(model._keep_in_fp32_modules or ())}
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and not any(f".{each}." in f".{name}." for each in kept):
+            parameter.data = parameter.data.to(dtype)
+            if dtype == torch.float16 and parameter.isinf().any():
+                raise ModelError(f"{name} has values too large for float16; use --precision bfloat16")
