@@ -18,7 +18,7 @@ from ..quantization.base import choose_mode
 from ..quantization.bnb import BitsAndBytesMode
 from ..weights.configs import CONFIG, PIPELINE_CONFIG, Config, read_config
 from .base import ModelSpec
-from .loading import _explained, _weight_options, load_model
+from .loading import explained, load_model, weight_options
 
 DPM_SOLVER_STEPS = 25
 _DENOISERS = ("unet", "transformer", "decoder")
@@ -91,7 +91,7 @@ def _load_pipeline(spec: ModelSpec) -> Any:
     if not index:
         raise ModelError(f"{spec.folder} is not a diffusers pipeline: it has no {PIPELINE_CONFIG}")
     trusted = spec.settings.trust_remote_code
-    with _explained(str(spec.folder), spec.folder.glob("**/*.json")):
+    with explained(str(spec.folder), spec.folder.glob("**/*.json")):
         pipeline = _pipeline_class(index, spec).from_pretrained(
             spec.folder,
             dtype=spec.dtype,
@@ -140,7 +140,7 @@ def _load_parts(index: Config, spec: ModelSpec) -> dict[str, Any]:
         folder = spec.folder / name
         if not folder.is_dir():
             raise ModelError(f"{spec.folder} lacks the folder {name}, which its {PIPELINE_CONFIG} lists")
-        options = _weight_options(folder)
+        options = weight_options(folder)
         if not (options["use_safetensors"] or spec.settings.trust_remote_code):
             raise ModelError(
                 f"{folder} has only pickled weights; save them as safetensors, or set TRUST_REMOTE_CODE=true"

@@ -27,6 +27,11 @@ from .placement import place, refuse_offloading, weight_bytes
 log = logging.getLogger(__name__)
 set_library_defaults()
 
+# A pretrained base may lack these modules of a classifier. An adapter must then bring them.
+HEAD_MODULES = (
+    *("classifier", "pre_classifier", "score", "classification_head"),
+    *("pooler", "head", "sequence_summary", "logits_proj"),
+)
 _GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
 # transformers would apply an adapter that lies beside the weights. Marula applies adapters itself.
@@ -40,7 +45,7 @@ def load_config(spec: ModelSpec) -> Any:
 
 def load_tokenizer(folder: Path, spec: ModelSpec) -> Any:
     files = [path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)]
-    with _explained(f"the tokenizer in {folder}", [*files, folder / CONFIG]):
+    with explained(f"the tokenizer in {folder}", [*files, folder / CONFIG]):
         try:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=spec.settings.trust_remote_code
@@ -68,7 +73,7 @@ def load_model(auto_class: Any, spec: ModelSpec, may_lack: Collection[str] = (),
     named in `may_lack`. Those that were lacking are left in `model.lacking_tensors`, and the name of the
     mode in `model.quantization_mode`.
     """
-    files = _weight_options(spec.folder)
+    files = weight_options(spec.folder)
     if "config" in options:
         config = copy.deepcopy(options.pop("config"))
     else:
@@ -91,7 +96,7 @@ def load_model(auto_class: Any, spec: ModelSpec, may_lack: Collection[str] = (),
         model.lacking_tensors = _lacking_tensors(report, spec.folder, may_lack)
         return model
 
-    with _explained(f"the {mode.name} model in {spec.folder}" if mode.name else str(spec.folder)):
+    with explained(f"the {mode.name} model in {spec.folder}" if mode.name else str(spec.folder)):
         _check_generation_config(spec.folder)
         placement = place(weight_bytes(_skeleton(auto_class, config, trust), mode), spec.device)
         model = mode.load_model(load, config)
@@ -104,7 +109,7 @@ def _load_config(spec: ModelSpec, **options: Any) -> tuple[Any, dict[str, Any]]:
     path = spec.folder / CONFIG
     if not path.is_file():
         raise ModelError(f"{spec.folder} has no {CONFIG}")
-    with _explained(str(path), [path]):
+    with explained(str(path), [path]):
         config, rest = AutoConfig.from_pretrained(
             spec.folder,
             trust_remote_code=spec.settings.trust_remote_code,
@@ -114,7 +119,7 @@ def _load_config(spec: ModelSpec, **options: Any) -> tuple[Any, dict[str, Any]]:
     return config, {name: value for name, value in rest.items() if name in options}
 
 
-def _weight_options(folder: Path) -> dict[str, Any]:
+def weight_options(folder: Path) -> dict[str, Any]:
     """Check the weight files, and point transformers at the set that was checked."""
     source = FolderSource(folder)
     check_source(source)
@@ -138,7 +143,7 @@ def _check_generation_config(folder: Path) -> None:
     """transformers passes over one that it cannot read, and the model then stops at other tokens."""
     path = folder / _GENERATION_CONFIG
     if path.exists() or path.is_symlink():
-        with _explained(str(path), [path]):
+        with explained(str(path), [path]):
             GenerationConfig.from_pretrained(folder)
 
 
@@ -175,7 +180,7 @@ def _without_load_report() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(subject: str, json_files: Iterable[Path] = ()) -> Iterator[None]:
+def explained(subject: str, json_files: Iterable[Path] = ()) -> Iterator[None]:
     """Turn whatever the libraries raise into a ModelError. `json_files` are searched for the cause."""
     try:
         yield
