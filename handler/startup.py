@@ -1,5 +1,6 @@
 """From settings to a loaded task, with the downloads and the slow imports side by side."""
 
+import atexit
 import gc
 import importlib
 import threading
@@ -11,6 +12,9 @@ from .tasks.base import ModelSpec
 from .weights.configs import CONFIG, read_config
 
 _SLOW_IMPORTS = ("torch", "transformers.modeling_utils", "transformers.models.auto.tokenization_auto")
+
+# Otherwise native libraries, such as Triton, print a list of leaked objects after the last line of the log.
+atexit.register(gc.unfreeze)
 
 
 def fetch_while_importing(settings: Settings) -> Sources:

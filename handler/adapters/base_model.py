@@ -81,7 +81,7 @@ class BaseModel:
             return module.dense_weight()
         if isinstance(module, Conv1D | nn.Embedding):
             return module.weight.T
-        if type(module).forward is nn.Linear.forward or type(module.weight) is nn.Parameter:
+        if type(module) is nn.Linear:
             return module.weight
         # Another library's quantized layer. Its answer to the identity is its weight, in any storage format.
         identity = torch.eye(module.in_features, dtype=self.model.dtype, device=self.device(module))

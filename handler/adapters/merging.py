@@ -23,7 +23,7 @@ def merge_if_needed(model: Any, settings: Settings, adapters: Mapping[str, Path]
     An AdapterBank then loads the merged adapter as one that does nothing, and the runtime refuses `base`.
     """
     folder = adapter_to_merge(settings, adapters)
-    if folder is None or getattr(model.config, "quantization_config", None):
+    if folder is None or getattr(model, "quantization_mode", None):
         return model
     log.info("Merging the adapter into the weights: it uses %s", read_adapter_config(folder).reason_to_merge)
     return merge_adapter(model, folder)

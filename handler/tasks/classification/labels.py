@@ -1,0 +1,53 @@
+"""From logits to labelled scores, by the rules of transformers' text-classification pipeline."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor
+
+from ...adapters.bank import Adapter
+from ...errors import ModelError
+from ...messages import Json
+from ...weights.configs import CONFIG, read_config
+
+
+@dataclass(frozen=True)
+class Labels:
+    names: list[str]
+    problem_type: str | None
+
+    @classmethod
+    def of(cls, id2label: dict[Any, Any], problem_type: str | None) -> Self:
+        by_index = {str(index): str(name) for index, name in id2label.items()}
+        names = [by_index.get(str(index), f"LABEL_{index}") for index in range(len(by_index))]
+        # Scores are keyed by name, so a repeated one would lose a score.
+        uses = Counter(names)
+        return cls([f"{name}_{i}" if uses[name] > 1 else name for i, name in enumerate(names)], problem_type)
+
+    def for_adapter(self, adapter: Adapter) -> "Labels":
+        """PEFT saves no labels, so they come from a config.json beside the adapter, or else from the base."""
+        count = adapter.output_size or len(self.names)
+        config = read_config(adapter.folder / CONFIG)
+        inherited = self if count == len(self.names) else Labels([f"LABEL_{i}" for i in range(count)], None)
+        id2label = config.get("id2label") or dict(enumerate(inherited.names))
+        if not isinstance(id2label, dict) or len(id2label) != count:
+            raise ModelError(f"id2label in {adapter.folder / CONFIG} must name the head's {count} labels")
+        return Labels.of(id2label, config.get("problem_type") or inherited.problem_type)
+
+    def result(self, logits: Tensor) -> Json:
+        logits = logits[: len(self.names)]
+        if not logits.isfinite().all():
+            raise ModelError("the model's logits are not finite; try another precision")
+        if self.problem_type == "regression":
+            scores = logits
+        elif self.problem_type == "multi_label_classification" or len(self.names) == 1:
+            scores = logits.sigmoid()
+        else:
+            scores = logits.softmax(0)
+        index = int(logits.argmax())
+        return {
+            "label": self.names[index],
+            "index": index,
+            "scores": dict(zip(self.names, scores.tolist(), strict=True)),
+        }

@@ -1,0 +1,51 @@
+"""Classifying through the model's own forward pass, which suits any model."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...adapters.bank import Adapter, AdapterBank
+
+
+@dataclass(frozen=True)
+class Text:
+    ids: list[int]
+    type_ids: list[int] | None = None
+    adapter: Adapter | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class PaddedClassifier:
+    """A batch has one adapter: some models, such as DeBERTa, feed their layers tensors that rows share."""
+
+    def __init__(self, model: Any, bank: AdapterBank) -> None:
+        self.model, self.bank = model, bank
+        self.config = model.config.get_text_config()
+        self.pad_id: int | None = getattr(self.config, "pad_token_id", None)
+
+    def __call__(self, texts: Sequence[Text]) -> Tensor:
+        # A decoder pools its last token that is no padding. If it has no pad id, take one that ends no text.
+        ends = {text.ids[-1] for text in texts}
+        pad_id = next(i for i in itertools.count() if i not in ends) if self.pad_id is None else self.pad_id
+        self.config.pad_token_id = pad_id
+        width = max(map(len, texts))
+
+        def padded(rows: list[Any], value: int) -> Tensor:
+            return torch.tensor(
+                [row + [value] * (width - len(row)) for row in rows], device=self.model.device
+            )
+
+        inputs = {
+            "input_ids": padded([text.ids for text in texts], pad_id),
+            "attention_mask": padded([[1] * len(text) for text in texts], 0),
+        }
+        if texts[0].type_ids:
+            inputs["token_type_ids"] = padded([text.type_ids for text in texts], 0)
+        with self.bank.route([(texts[0].adapter, len(texts))]):
+            return self.model(**inputs).logits.float().cpu()

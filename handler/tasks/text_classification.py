@@ -1,0 +1,167 @@
+"""The text-classification task: encoders and decoders, with a head from the base or from each adapter."""
+
+import inspect
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import Field
+from transformers import AutoModelForSequenceClassification
+
+from ..adapters.bank import Adapter, AdapterBank
+from ..adapters.merging import merge_if_needed
+from ..adapters.tensors import some
+from ..errors import BadRequest, ModelError
+from ..failures import explain
+from ..kernels.linear import pack_linears
+from ..messages import Event, Json
+from .base import Job, ModelSpec, Options, Task
+from .classification.labels import Labels
+from .classification.padded import Text
+from .classification.runner import Runner
+from .loading import load_model, load_tokenizer
+
+MAX_CHARACTERS = 1_000_000
+# For a model that states no limit of its own.
+DEFAULT_CONTEXT = 8192
+# A pretrained base lacks these modules. An adapter must then bring them.
+_HEAD_MODULES = (
+    *("classifier", "pre_classifier", "score", "classification_head"),
+    *("pooler", "head", "sequence_summary", "logits_proj"),
+)
+_SAMPLES = (
+    ("Good", "No"),
+    ("A slow, dull and overlong film", "It was not short"),
+    ("See you at noon", "Why?"),
+)
+
+
+class ClassificationOptions(Options):
+    prompt: str = Field(max_length=MAX_CHARACTERS)
+    text_pair: str | None = Field(None, max_length=MAX_CHARACTERS)
+    truncate: bool = False
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The base, or the base with one adapter."""
+
+    adapter: Adapter | None
+    tokenizer: Any
+    labels: Labels
+
+
+class TextClassification(Task):
+    options = ClassificationOptions
+    warm_up_instance: ClassVar[Json] = {"prompt": "Hello", "truncate": True}
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        model = load_model(AutoModelForSequenceClassification, spec, may_lack=_HEAD_MODULES)
+        self.lacking: list[str] = model.lacking_tensors
+        if self.lacking and not (spec.adapters or spec.settings.adapter_root):
+            raise ModelError(
+                f"{spec.folder} has no trained classification head: it lacks {some(self.lacking)}. "
+                "Serve a fine-tuned model, or add an adapter that was saved with its head."
+            )
+        model = merge_if_needed(model, spec.settings, spec.adapters)
+        self.parameter_count = model.num_parameters()
+        self.capacity = spec.settings.max_batch or (128 if spec.device.type == "cpu" else 512)
+        self.vocabulary = len(model.get_input_embeddings().weight)
+        self.takes_type_ids = "token_type_ids" in inspect.signature(model.forward).parameters
+        labels = Labels.of(model.config.id2label, model.config.problem_type)
+        self.base = _Variant(None, load_tokenizer(spec.folder, spec), labels)
+        self.context = _context_length(model, self.base.tokenizer, spec.settings.max_model_len)
+
+        pack_linears(model)
+        self.bank = AdapterBank(model)
+        self.runner = Runner(model, self.bank, [self._encode(self.base, *each, True) for each in _SAMPLES])
+        self.variants: dict[str, _Variant] = {}
+        self.jobs: dict[Job, None] = {}
+        self.tokens_read = 0
+
+    def describe(self) -> Json:
+        return {"context_length": self.context, "batching": self.runner.mode}
+
+    def stats(self) -> dict[str, float]:
+        return {"prompt_tokens_total": self.tokens_read}
+
+    def prepare(self, options: ClassificationOptions) -> tuple[Text, Labels]:
+        if options.adapter is None and self.lacking:
+            raise BadRequest("the base model has no trained head, so name an adapter", "adapter")
+        variant = self.variants[options.adapter] if options.adapter else self.base
+        text = self._encode(variant, options.prompt, options.text_pair, options.truncate)
+        if len(text) > self.context:
+            raise BadRequest(
+                f"it has {len(text)} tokens, and the model reads {self.context}; shorten it or set truncate",
+                "prompt",
+            )
+        if not text.ids:
+            raise BadRequest("it holds no tokens", "prompt")
+        if max(text.ids) >= (getattr(variant.adapter, "input_size", None) or self.vocabulary):
+            raise BadRequest("it holds a token that the tokenizer knows and the model does not", "prompt")
+        return text, variant.labels
+
+    def add(self, job: Job) -> None:
+        self.jobs[job] = None
+
+    def remove(self, job: Job) -> None:
+        del self.jobs[job]
+
+    def step(self) -> list[Event]:
+        if not self.jobs:
+            return []
+        waiting = list(self.jobs)
+        batch = [waiting[index] for index in self.runner.choose([job.work[0] for job in waiting])]
+        events = self._classify(batch)
+        for job in batch:
+            self.remove(job)
+            self.tokens_read += len(job.work[0])
+        return events
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        has_tokenizer = any((folder / each).is_file() for each in ("tokenizer.json", "tokenizer_config.json"))
+        tokenizer = load_tokenizer(folder, self.spec) if has_tokenizer else self.base.tokenizer
+        adapter = self.bank.load(name, folder)
+        try:
+            if untrained := [tensor for tensor in self.lacking if tensor not in adapter.supplies]:
+                raise ModelError(
+                    f"neither the base nor the adapter in {folder} has {some(untrained)}, so the head would "
+                    "be random. Train with task_type SEQ_CLS, and with those modules in modules_to_save."
+                )
+            self.variants[name] = _Variant(adapter, tokenizer, self.base.labels.for_adapter(adapter))
+        except ModelError:
+            self.bank.unload(name)
+            raise
+
+    def unload_adapter(self, name: str) -> None:
+        self.bank.unload(name)
+        del self.variants[name]
+
+    def _encode(self, variant: _Variant, prompt: str, pair: str | None, truncate: bool) -> Text:
+        limit = {"truncation": True, "max_length": self.context} if truncate else {}
+        encoded = variant.tokenizer(prompt, pair, verbose=False, **limit)
+        type_ids = encoded.get("token_type_ids") if self.takes_type_ids else None
+        return Text(encoded["input_ids"], type_ids, variant.adapter)
+
+    def _classify(self, jobs: list[Job]) -> list[Event]:
+        try:
+            logits = self.runner([job.work[0] for job in jobs])
+            return [job.event(result=job.work[1].result(row)) for job, row in zip(jobs, logits, strict=True)]
+        except Exception as error:
+            if len(jobs) == 1:
+                return [jobs[0].event(error=explain(error, "running the model"))]
+        # One text can fail a whole batch: BART refuses rows with unequal numbers of separators.
+        return list(itertools.chain.from_iterable(self._classify([job]) for job in jobs))
+
+
+def _context_length(model: Any, tokenizer: Any, wanted: int | None) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:
+        # RoBERTa's family counts positions from after the pad id.
+        positions -= getattr(table, "padding_idx", 0) + 1
+    # A tokenizer without a limit says 1e30, and XLNet's config says -1.
+    stated = [int(each) for each in (positions, tokenizer.model_max_length) if 0 < each < 1e9]
+    return min([*stated, wanted] if wanted else stated, default=DEFAULT_CONTEXT)
