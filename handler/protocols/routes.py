@@ -5,7 +5,12 @@ from typing import NamedTuple
 from ..messages import Json
 from .base import Call, Exchange, Info
 from .garden import Garden
+from .openai_base import Models
+from .openai_images import Images
+from .openai_instances import ChatInstances
+from .openai_text import Chat, Completions
 from .predict import Predict
+from .tgi import Tgi
 
 
 class Route(NamedTuple):
@@ -19,10 +24,19 @@ INFO_ROUTE = "/info"
 # The routes that have one format.
 ROUTES: dict[str, Route] = {
     INFO_ROUTE: Route("GET", Info),
+    "/v1/models": Route("GET", Models),
+    "/v1/completions": Route("POST", Completions),
+    "/v1/chat/completions": Route("POST", Chat),
+    "/v1/images/generations": Route("POST", Images),
 }
 
 # Every other route is the predict route, where the first of these that recognises the body takes it.
 PREDICT_FORMATS: list[type[Exchange]] = [
+    Chat,
+    Images,
+    Completions,
+    ChatInstances,
+    Tgi,
     Garden,
     Predict,
 ]

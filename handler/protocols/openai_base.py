@@ -1,0 +1,137 @@
+"""What OpenAI's routes share: the choice of model, `n`, the refusal of what is not supported, and errors."""
+
+import time
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..errors import BadRequest, MarulaError, TooLarge
+from ..messages import Json
+from ..settings import BASE_MODEL, DEFAULT_ADAPTER
+from .base import Call, Exchange
+from .body import MAX_INSTANCES, write_body
+from .predict import MAX_REPEATED_BYTES
+
+MAX_CHOICES = 128
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class UnknownModel(BadRequest):
+    status = 404
+
+
+class Body(BaseModel):
+    """The fields that a route reads itself. The rest must be options of the task."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str = ""
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    # These two say who is asking, and ask nothing of the answer.
+    user: str = ""
+    safety_identifier: str = ""
+
+
+_Body = TypeVar("_Body", bound=Body)
+
+
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def model_names(served: Json) -> list[str]:
+    """What `model` may say. The first is what a request gets by default."""
+    base = [BASE_MODEL] if DEFAULT_ADAPTER in served["adapters"] else []
+    return list(dict.fromkeys([served["model"] or DEFAULT_ADAPTER, *base, *served["adapters"]]))
+
+
+class OpenAiExchange(Exchange):
+    # Values with which a parameter that is not supported asks for nothing. Many clients always send them.
+    idle_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Native options that this route sets itself, and the parameter that each comes from.
+    sources: ClassVar[dict[str, str]] = {}
+
+    def read(self, shape: type[_Body], body: Json, call: Call, needs: str) -> tuple[_Body, Json]:
+        """The route's own fields, and the native options that all instances get.
+
+        `needs` is an option that only a task which suits this route has.
+        """
+        served = call.served
+        if needs not in served["options"]:
+            raise BadRequest(f"this route does not suit a {served['task']} model; use /predict")
+        try:
+            fields = shape.model_validate(without_nulls(body))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"]))
+            raise BadRequest(fault["msg"].removeprefix("Value error, "), place) from None
+        extra = fields.model_extra or {}
+        options = {
+            name: value for name, value in extra.items() if value not in self.idle_values.get(name, ())
+        }
+        for name in options:
+            if name not in served["options"] or name in ("adapter", "prompt", "messages", *self.sources):
+                raise BadRequest("this parameter is not supported", name)
+        self.created = int(time.time())
+        self.model = fields.model or model_names(served)[0]
+        self.choices = fields.n
+        return fields, options | self._adapter(served)
+
+    def _adapter(self, served: Json) -> Json:
+        names = model_names(served)
+        if self.model in (BASE_MODEL, *served["adapters"]):
+            return {"adapter": self.model}
+        if self.model == names[0]:
+            return {}
+        if served["adapter_root"]:
+            return {"adapter": self.model}
+        raise UnknownModel(f"unknown model {self.model[:200]!r}; choose from: {', '.join(names)}", "model")
+
+    def fan_out(self, inputs: list[Json], options: Json, seed: int | None) -> None:
+        """Make `n` instances of each input. With a seed, each choice gets the next one."""
+        count = len(inputs) * self.choices
+        size = count * len(write_body(options)) + self.choices * len(write_body(inputs))
+        if count > MAX_INSTANCES or size > MAX_REPEATED_BYTES:
+            raise TooLarge(
+                f"the choices are over the limit of {MAX_INSTANCES}, or of {MAX_REPEATED_BYTES >> 20} MiB "
+                "with the request counted once for each; lower n, or send fewer prompts"
+            )
+        seeds: list[Json] = [{}] * self.choices
+        if seed is not None:
+            seeds = [{"seed": (seed + step) % 2**64 if step else seed} for step in range(self.choices)]
+        self.instances = [each | options | seeded for each in inputs for seeded in seeds]
+
+    def explain(self, error: MarulaError) -> MarulaError:
+        if not isinstance(error, BadRequest):
+            return error
+        field = ({"adapter": "model"} | self.sources).get(error.field or "", error.field)
+        if field == "prompt" and error.index is not None and len(self.instances) > self.choices:
+            field = f"prompt.{error.index // self.choices}"
+        reworded = BadRequest(error.reason, field)
+        reworded.status = error.status
+        return reworded
+
+    @classmethod
+    def error_body(cls, error: MarulaError) -> Json:
+        usual = "invalid_request_error" if error.status < 500 else "server_error"
+        return {
+            "error": {
+                "message": str(error),
+                "type": _ERROR_TYPES.get(error.status, usual),
+                "param": error.field if isinstance(error, BadRequest) else None,
+                "code": "model_not_found" if isinstance(error, UnknownModel) else None,
+            }
+        }
+
+
+class Models(OpenAiExchange):
+    _STARTED = int(time.time())
+
+    def __init__(self, body: Json, call: Call) -> None:
+        self.instances = []
+        self._names = model_names(call.served)
+
+    def reply(self, results: list[Json]) -> Json:
+        facts = {"object": "model", "created": self._STARTED, "owned_by": "marula"}
+        return {"object": "list", "data": [{"id": name} | facts for name in self._names]}
