@@ -20,10 +20,13 @@ class Route(NamedTuple):
 
 PREDICT_ROUTE = "/predict"
 INFO_ROUTE = "/info"
+# Whole predictions, even where the predict route speaks Model Garden's dialect.
+NATIVE_ROUTE = "/predict/native"
 
 # The routes that have one format.
 ROUTES: dict[str, Route] = {
     INFO_ROUTE: Route("GET", Info),
+    NATIVE_ROUTE: Route("POST", Predict),
     "/v1/models": Route("GET", Models),
     "/v1/completions": Route("POST", Completions),
     "/v1/chat/completions": Route("POST", Chat),

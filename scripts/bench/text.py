@@ -104,6 +104,7 @@ def _arguments() -> tuple[dict[str, Workload], argparse.Namespace]:
     add("--add", type=names, default=[], metavar="A,B", help=f"time these too: {', '.join(CONTENDERS)}")
     add("--sample", type=_counts, default={}, metavar="A=N,B=N", help="give slow ones the first N requests")
     add("--llama-cpp", nargs=2, type=Path, metavar=("SERVER", "GGUF"), help="your llama-server and its model")
+    add("--model", help="a folder or Hub id, in place of each workload's own model")
     add("--prepare", action="store_true", help="only install and convert what the workloads need")
     add("--plot", type=Path, metavar="PICTURE", help="draw the results in the --json file")
     options = parser.parse_intermixed_args()
@@ -123,7 +124,8 @@ def _arguments() -> tuple[dict[str, Workload], argparse.Namespace]:
                     f"cannot read {word!r}; give NAME or NAME=REQUESTS, from: {', '.join(WORKLOADS)}"
                 )
             requests = int(count or 0) or math.ceil(WORKLOADS[name].requests * options.scale)
-            chosen[name] = replace(WORKLOADS[name], requests=requests)
+            model = options.model or WORKLOADS[name].model
+            chosen[name] = replace(WORKLOADS[name], requests=requests, model=model)
     return chosen, options
 
 

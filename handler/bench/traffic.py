@@ -1,0 +1,39 @@
+"""Requests that suit the task which a server has."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..messages import Json
+from .prose import passage
+
+_TEXT_TASKS = ("text-generation", "seq2seq")
+_USUAL_WORDS = {"text-classification": 40, "text-to-image": 12}
+
+
+@dataclass
+class Traffic:
+    task: str
+    max_tokens: int = 64
+    # Without `prompts`, every request gets new text, so that no cache helps by accident.
+    prompts: Sequence[str] = ()
+    words: int | None = None
+    adapters: Sequence[str] = ()
+    parameters: Json = field(default_factory=dict)
+    # Set, the bodies are for OpenAI's completions route, and name this model unless they name an adapter.
+    openai_model: str | None = None
+
+    def bodies(self) -> Iterator[Json]:
+        draw, words = random.Random(), self.words or _USUAL_WORDS.get(self.task, 100)
+        prompts = itertools.cycle(self.prompts)
+        for adapter in itertools.cycle([*self.adapters] or [""]):
+            fields: Json = {"prompt": next(prompts, None) or passage(draw, words)}
+            if self.task in _TEXT_TASKS:
+                fields |= {"max_tokens": self.max_tokens, "ignore_eos": True, "stream": True}
+            fields = {name: value for name, value in (fields | self.parameters).items() if value is not None}
+            if self.openai_model is None:
+                yield {"instances": [fields | ({"adapter": adapter} if adapter else {})]}
+            else:
+                usage = {"stream_options": {"include_usage": True}} if fields.get("stream") else {}
+                yield fields | usage | {"model": adapter or self.openai_model}
