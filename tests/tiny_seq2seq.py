@@ -52,7 +52,10 @@ def _m2m100_tokenizer(scratch):
     model = sentencepiece.SentencePieceProcessor(str(scratch / "pieces.model"))
     pieces = ["<s>", "<pad>", "</s>", "<unk>", *map(model.id_to_piece, range(3, len(model)))]
     (scratch / "vocab.json").write_text(json.dumps({piece: index for index, piece in enumerate(pieces)}))
-    return transformers.M2M100Tokenizer(str(scratch / "vocab.json"), str(scratch / "pieces.model"))
+    files = str(scratch / "vocab.json"), str(scratch / "pieces.model")
+    # Published checkpoints list their languages as special tokens.
+    languages = list(transformers.M2M100Tokenizer(*files).lang_token_to_id)
+    return transformers.M2M100Tokenizer(*files, additional_special_tokens=languages)
 
 
 def _tokenizer(kind, scratch):

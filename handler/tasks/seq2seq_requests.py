@@ -1,0 +1,171 @@
+"""A seq2seq request: its options, its checks against the model, and what its rows do with their logits."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from ..adapters.bank import Adapter
+from ..engine.sampling import Choice, Draw, Sampling, _shape
+from ..errors import BadRequest, ModelError
+from ..messages import Event, Json
+from .answer import Answer
+from .base import Job
+from .generation_defaults import GenerationDefaults
+from .generation_options import DecodingOptions
+from .seq2seq_beams import BeamSearch
+from .seq2seq_decoders import Rows
+from .seq2seq_languages import Languages
+
+MAX_BEAMS = 16
+DEFAULT_MAX_TOKENS = 256
+# For models with relative positions, which state no limit. The encoder's memory grows with its square.
+DEFAULT_CONTEXT = 2048
+_MOST_CHARACTERS_A_TOKEN = 64
+
+
+class Seq2SeqOptions(DecodingOptions):
+    prompt: str
+    source_lang: str | None = Field(None, max_length=64)
+    target_lang: str | None = Field(None, max_length=64)
+    num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
+
+
+@dataclass(eq=False)
+class Work:
+    rows: Rows
+    max_tokens: int
+    sampling: Sampling
+    answer: Answer
+    search: BeamSearch | None
+    config: Any
+
+    @property
+    def width(self) -> int:
+        return self.search.width if self.search else 1
+
+    def draws(self) -> list[Draw]:
+        return [Draw(self.sampling, tokens, 1) for tokens in self.rows.tokens]
+
+    def take(self, job: Job, choices: list[Choice]) -> Event | None:
+        event = self.answer.extend(job, choices)
+        ran_out = self.answer.completion_tokens == self.max_tokens
+        if event and event.result and ran_out and self.config.forced_eos_token_id is not None:
+            # That end token was forced on it: the answer was cut.
+            event.result["finish_reason"] = "length"
+        return event
+
+    def search_on(self, job: Job, logits: Tensor) -> Event | None:
+        """Advance the beams. No text is certain until the search ends, so it all comes then."""
+        assert self.search
+        own = logits.float().log_softmax(-1)
+        if own[:, 0].isnan().any():
+            return self.take(job, [Choice(None)])
+        scores = _shape(own, self.draws())
+        if self.config.renormalize_logits:
+            scores = scores.log_softmax(-1)
+        self.search.advance(scores, lambda row, token: self._choice(own, row, token))
+        if not self.search.live:
+            return self.take(job, self.search.best or [Choice(None)])
+        self.rows.parents = [beam.parent for beam in self.search.live]
+        self.rows.tokens = [[*self.rows.tokens[beam.parent], beam.token] for beam in self.search.live]
+        return None
+
+    def _choice(self, logprobs: Tensor, row: int, token: int) -> Choice:
+        if self.sampling.logprobs is None:
+            return Choice(token)
+        values, tokens = logprobs[row].clamp(min=torch.finfo().min).topk(self.sampling.logprobs)
+        return Choice(
+            token, float(logprobs[row, token]), list(zip(tokens.tolist(), values.tolist(), strict=True))
+        )
+
+
+class Reader:
+    """Turns options into work, for the base model or for an adapter that has its own tokenizer."""
+
+    def __init__(self, model: Any, tokenizer: Any, max_model_len: int | None) -> None:
+        config = model.generation_config
+        if (config.num_beams or 1) > MAX_BEAMS:
+            raise ModelError(
+                f"generation_config.json asks for {config.num_beams} beams; the limit is {MAX_BEAMS}"
+            )
+        if config.decoder_start_token_id is None and config.bos_token_id is None:
+            raise ModelError(
+                "the model's configs give no decoder_start_token_id; add it to generation_config.json"
+            )
+        self.tokenizer = tokenizer
+        self.defaults = GenerationDefaults(config, tokenizer, model.device)
+        self.languages = Languages(tokenizer, config)
+        self.vocabulary: int = len(model.get_input_embeddings().weight)
+        self.input_limit = _limit(model.config, "encoder", max_model_len)
+        self.output_limit = _limit(model.config, "decoder", max_model_len)
+
+    def describe(self) -> Json:
+        return {
+            "chat": False,
+            "context_length": self.input_limit,
+            "max_output_tokens": self.output_limit,
+            "languages": self.languages.names,
+        }
+
+    def read(self, options: Seq2SeqOptions, adapter: Adapter | None) -> Work:
+        if (size := len(options.prompt)) > _MOST_CHARACTERS_A_TOKEN * self.input_limit:
+            raise BadRequest(
+                f"it has {size} characters, and the model reads {self.input_limit} tokens", "prompt"
+            )
+        source = self.languages.source(options.prompt, options.source_lang, options.target_lang)
+        self._check(source.tokens, adapter)
+        defaults = copy.copy(self.defaults)
+        config = defaults.config = copy.copy(defaults.config)
+        vars(config).update(source.generation)
+
+        max_tokens = self._max_tokens(options)
+        sampling = defaults.sampling(options, defaults.processors(source.tokens, 1, max_tokens))
+        width = options.num_beams or (1 if sampling.temperature else config.num_beams or 1)
+        if width > 1 and sampling.temperature:
+            if options.temperature or options.top_p or options.top_k or options.min_p:
+                raise BadRequest(
+                    "beams do not sample; leave out temperature, top_p, top_k and min_p", "num_beams"
+                )
+            sampling = replace(sampling, temperature=0)
+        ends = frozenset() if options.ignore_eos else defaults.stop_tokens
+        start = (
+            config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        )
+        return Work(
+            Rows(source.tokens, adapter, [[start]]),
+            max_tokens,
+            sampling,
+            Answer(self.tokenizer, len(source.tokens), max_tokens, ends, defaults.stop_strings(options)),
+            BeamSearch(width, max_tokens, ends, config) if width > 1 else None,
+            config,
+        )
+
+    def _check(self, tokens: list[int], adapter: Adapter | None) -> None:
+        if not tokens:
+            raise BadRequest("it holds no tokens", "prompt")
+        if len(tokens) > self.input_limit:
+            raise BadRequest(f"it has {len(tokens)} tokens, and the model reads {self.input_limit}", "prompt")
+        if max(tokens) >= ((adapter and adapter.input_size) or self.vocabulary):
+            raise BadRequest("it holds a token that the tokenizer knows and the model does not", "prompt")
+
+    def _max_tokens(self, options: Seq2SeqOptions) -> int:
+        if options.max_tokens and options.max_tokens > self.output_limit:
+            reason = f"it is {options.max_tokens}, and the model writes at most {self.output_limit}"
+            raise BadRequest(reason, "max_tokens")
+        config = self.defaults.config
+        # `max_length` counts the decoder's start token.
+        usual = config.max_new_tokens or (config.max_length or 1) - 1 or DEFAULT_MAX_TOKENS
+        return options.max_tokens or min(usual, self.output_limit)
+
+
+def _limit(config: Any, side: str, wanted: int | None) -> int:
+    """The most tokens that the encoder or the decoder takes."""
+    own = getattr(config, side, config)
+    positions = getattr(own, f"max_{side}_position_embeddings", None) or getattr(
+        own, "max_position_embeddings", None
+    )
+    return min(filter(None, (positions, wanted)), default=DEFAULT_CONTEXT)
