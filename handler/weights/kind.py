@@ -1,5 +1,6 @@
 """Which task a model is for."""
 
+import re
 from pathlib import Path
 
 from ..errors import ModelError
@@ -70,7 +71,7 @@ def _text_task(config: Config, architecture: str | None) -> str | None:
     writes_text = architecture is None or architecture.endswith(_WRITES_TEXT)
     if is_encoder_decoder(config):
         # Translation models have class names such as MarianMTModel.
-        return "seq2seq" if writes_text or "For" not in str(architecture) else None
+        return "seq2seq" if writes_text or not re.search("For|EncoderModel", str(architecture)) else None
     return "text-generation" if writes_text or "AutoModelForCausalLM" in str(config.get("auto_map")) else None
 
 

@@ -1,0 +1,1 @@
+"""What `marula verify` compares a task with: the same files, run by transformers, PEFT or diffusers."""

@@ -1,0 +1,75 @@
+"""Loads a source model with transformers and PEFT, and none of Marula's engine, kernels or adapter code."""
+
+import re
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+from transformers import AutoTokenizer
+
+from ...quantization.base import choose_mode, stored_config
+from ...quantization.bnb import BitsAndBytesMode
+from ...quantization.dequantize import load_dequantized
+from ...tasks.loading import load_config, weight_options
+from ...weights.configs import CONFIG
+from .base import Reference
+
+SAMPLE_TEXTS = (
+    "The capital of France is",
+    "I expected very little, and it turned out to be the best film of the year.",
+    "Order 4,096 was 3 days late:\n  naïve café staff said “sorry” — twice!",
+)
+
+
+class TransformersReference(Reference):
+    auto_class: ClassVar[Any]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The adapter's own, if it has one."""
+        own = self.adapter and any(self.adapter.glob("tokenizer*.json"))
+        trusted = self.spec.settings.trust_remote_code
+        return AutoTokenizer.from_pretrained(
+            self.adapter if own else self.spec.folder, trust_remote_code=trusted
+        )
+
+    @cached_property
+    def model(self) -> Any:
+        model = self._load_base(**self.load_options())
+        if self.adapter is None:
+            return model
+        from peft import PeftModel
+
+        # PEFT leaves it to its caller to grow the vocabulary.
+        table = model.get_input_embeddings()
+        name = next((name for name, module in model.named_modules() if module is table), "")
+        if rows := self.saved_rows(re.escape(name) + r"(\.base_layer)?"):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        return PeftModel.from_pretrained(model, self.adapter).eval()
+
+    def load_options(self) -> dict[str, Any]:
+        return {}
+
+    def saved_rows(self, module: str) -> int | None:
+        """The rows of the weight that the adapter saved whole for the module with this pattern."""
+        from peft import load_peft_weights
+
+        tensors = load_peft_weights(str(self.adapter), "cpu") if self.adapter else {}
+        return next(
+            (len(each) for key, each in tensors.items() if re.search(rf"\.{module}\.weight$", key)), None
+        )
+
+    def _load_base(self, **options: Any) -> Any:
+        spec = self.spec
+        options |= weight_options(spec.folder) | {
+            "device_map": "auto" if spec.device.type == "cuda" else spec.device,
+            "trust_remote_code": spec.settings.trust_remote_code,
+            # No adapter is in there, so one that lies beside the weights is not applied twice.
+            "adapter_kwargs": {"subfolder": CONFIG},
+        }
+        config = load_config(spec)
+        wanted = spec.settings.quantization if spec.settings.quantization in ("8bit", "4bit") else None
+        mode = choose_mode(wanted, stored_config(config), spec.dtype)
+        if isinstance(mode, BitsAndBytesMode):
+            load = partial(self.auto_class.from_pretrained, spec.folder, dtype=spec.dtype, **options)
+            return mode.load_model(load, config).eval()
+        return load_dequantized(self.auto_class, spec.folder, spec.dtype, **options)
