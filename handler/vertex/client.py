@@ -52,7 +52,7 @@ class EndpointName:
             return cls(*path.groups())
         if not (project and region):
             raise UsageError(
-                f"the endpoint {endpoint!r} needs --project and --region, or its full name: "
+                "give --project and --region, or the endpoint's full name: "
                 "projects/PROJECT/locations/REGION/endpoints/ID"
             )
         return cls(project.strip().lower(), region.strip().lower(), endpoint.strip())

@@ -1,0 +1,179 @@
+"""`marula deploy`."""
+
+import dataclasses
+import json
+import shlex
+import sys
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from ..errors import UsageError
+from ..messages import Json
+from . import options
+
+if TYPE_CHECKING:
+    from ..vertex.plan import Plan
+    from ..vertex.rollout import Outcome
+
+
+def command(
+    model: options.Model,
+    project: Annotated[str | None, typer.Option(help="The Google Cloud project's id.")] = None,
+    region: Annotated[str | None, typer.Option(help="Such as us-central1.")] = None,
+    image: Annotated[
+        str | None,
+        typer.Option(help="Marula's image in Artifact Registry. Unset, you are told how to make it."),
+    ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(help="The endpoint's id or full name. Unset, it is named after MODEL.")
+    ] = None,
+    task: options.Task = None,
+    precision: options.Precision = None,
+    quantization: options.Quantization = None,
+    adapter: options.Adapters = None,
+    trust_remote_code: options.TrustRemoteCode = None,
+    device: Annotated[
+        Literal["cuda", "cpu"] | None, typer.Option(case_sensitive=False, help="cuda when unset.")
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Such as l4 or h100-80gb. Unset, the smallest that fits.")
+    ] = None,
+    machine_type: Annotated[str | None, typer.Option(help="Such as g2-standard-8 or n2-standard-8.")] = None,
+    min_replicas: Annotated[int, typer.Option(min=1)] = 1,
+    max_replicas: Annotated[int | None, typer.Option(min=1, help="--min-replicas when unset.")] = None,
+    target_utilization: Annotated[
+        int, typer.Option(min=1, max=100, metavar="PERCENT", help="The CPU or GPU use that adds a replica.")
+    ] = 60,
+    canary: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=99, metavar="PERCENT", help="Take only this much traffic, and retire nothing."
+        ),
+    ] = None,
+    bucket: Annotated[
+        str | None,
+        typer.Option(metavar="gs://BUCKET", help="Where to stage files. Unset, Marula makes a bucket."),
+    ] = None,
+    stage: Annotated[bool, typer.Option("--stage", help="Stage public Hub models too.")] = False,
+    service_account: Annotated[
+        str | None, typer.Option(metavar="EMAIL", help="What the container runs as.")
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A variable for the container; repeat for more."),
+    ] = None,
+    test_instance: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The instance that the test request sends.")
+    ] = None,
+    dry_run: options.DryRun = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Check a model, deploy it to a Vertex AI endpoint, and test it. Running it again is safe."""
+    from rich.console import Console
+
+    from ..settings import load_settings
+    from ..vertex.bundle import origins_of, read_bundle
+    from ..vertex.client import EndpointName
+    from ..vertex.commands import equal_commands, summary
+    from ..vertex.image import build_command, parse_image, pin_image, suggested_image
+    from ..vertex.machines import choose_machine
+    from ..vertex.plan import Plan, default_endpoint_id
+    from ..vertex.rollout import Rollout
+    from ..vertex.variables import parse_variables
+
+    variables = parse_variables(env or [])
+    flags = {"model": model, "task": task, "precision": precision, "quantization": quantization}
+    flags |= {"trust_remote_code": trust_remote_code} | options.adapter_flags(adapter)
+    # This shell's other variables are for servers on this machine, and must not leak into the cloud's.
+    settings = load_settings(flags, environ=variables | options.fetching_environment())
+    name = EndpointName.parse(endpoint or default_endpoint_id(origins_of(settings)), project, region)
+    if image:
+        parse_image(image, name.region)
+    instance = _instance(test_instance) if test_instance else None
+
+    bundle = read_bundle(settings, stage)
+    machine = choose_machine(bundle, device, machine_type, gpu)
+    plan = Plan(
+        endpoint=name,
+        bundle=dataclasses.replace(bundle, test_instance=instance or bundle.test_instance),
+        image=image or suggested_image(name, machine.device),
+        machine=machine,
+        variables=variables,
+        min_replicas=min_replicas,
+        max_replicas=max_replicas or min_replicas,
+        target_utilization=target_utilization,
+        canary=canary,
+        service_account=service_account,
+        given_bucket=bucket,
+    )
+    build = [] if image else [build_command(plan.image, machine.device)]
+    if dry_run:
+        _show_plan(plan, summary(plan), [*build, *equal_commands(plan)], as_json)
+        return
+    if build:
+        raise UsageError(f"add --image {plan.image}\nTo make it, run this in Marula's checkout: {build[0]}")
+    plan = dataclasses.replace(plan, image=pin_image(plan.image, name.region, machine.device))
+    print(_table(summary(plan)), file=sys.stderr)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    outcome = Rollout(plan, console).run()
+    print(json.dumps(dataclasses.asdict(outcome), indent=2) if as_json else _report(plan, outcome))
+
+
+def _instance(text: str) -> Json:
+    try:
+        instance = json.loads(text)
+    except ValueError:
+        instance = None
+    if not isinstance(instance, dict):
+        raise UsageError("""--test-instance takes a JSON object, such as '{"prompt": "Hello"}'""")
+    return instance
+
+
+def _table(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<10}{value}" for name, value in rows.items())
+
+
+def _show_plan(plan: "Plan", rows: dict[str, str], commands: list[str], as_json: bool) -> None:
+    if as_json:
+        resources = {
+            "endpoint": plan.endpoint_resource,
+            "model": plan.model_resource,
+            "deployment": plan.deployment_resource,
+        }
+        print(json.dumps({"summary": rows, **resources, "commands": commands}, indent=2))
+    else:
+        # As comments, so that all of the output is a script.
+        print(*(f"# {line}" for line in _table(rows).splitlines()), "", *commands, sep="\n")
+
+
+def _report(plan: "Plan", outcome: "Outcome") -> str:
+    from ..vertex.commands import curl_command
+
+    answer = json.dumps(outcome.prediction)
+    rows = {
+        "Deployed": f"{outcome.deployment} on {outcome.endpoint}",
+        "Traffic": ", ".join(f"{share}% to {deployment}" for deployment, share in outcome.traffic.items()),
+        "Answer": answer if len(answer) <= 200 else f"{answer[:200]}...",
+        "Retired": ", ".join(outcome.retired),
+        "Idle": outcome.idle
+        and f"{', '.join(outcome.idle)}: not made by Marula, so still running and billed",
+    }
+    saving = ["--output", "image.png"] if plan.bundle.task == "text-to-image" else []
+    removal = f"marula undeploy {outcome.endpoint}"
+    return "\n".join(
+        [
+            _table({name: str(value) for name, value in rows.items() if value}),
+            "\nCall it:",
+            "  " + shlex.join(["marula", "predict", "Hello", "--endpoint", outcome.endpoint, *saving]),
+            "  " + curl_command(f"{outcome.url}:rawPredict", {"instances": [plan.bundle.test_instance]}),
+            *(
+                [
+                    "To give it all the traffic, deploy again without --canary. To drop it:",
+                    f"  {removal} --deployment {outcome.deployment}",
+                ]
+                if plan.canary
+                else ["It costs money until you run:", f"  {removal}"]
+            ),
+        ]
+    )

@@ -1,0 +1,168 @@
+"""What a deployment serves: the checked model and adapters, and where its container finds them."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+
+from ..archive.inspection import facts_of
+from ..archive.read import archive_settings, is_archive, open_archive
+from ..errors import ModelError, UsageError
+from ..messages import Json
+from ..settings import DEFAULT_ADAPTER, Settings, load_settings, variables_of
+from ..sources import name_base
+from ..storage import FolderSource, Source
+from ..storage.download import extend_crc32c
+from ..storage.uris import is_gcs, local_path, parse_hub_id
+from ..weights.checks import check_source
+from ..weights.configs import ADAPTER_CONFIG, model_config, source_config
+from ..weights.facts import Facts, read_facts
+from ..weights.kind import task_of
+
+# Vertex AI expands this to its own copy of the staged files, which the container needs no account to read.
+_ARTIFACTS = "$(AIP_STORAGE_URI)"
+_PASSED_SETTINGS = ("task", "precision", "quantization", "trust_remote_code", "max_model_len")
+# What keeps a test request short.
+_QUICK_OPTIONS: dict[str, Json] = {
+    "text-generation": {"max_tokens": 8},
+    "seq2seq": {"max_tokens": 8},
+    "text-to-image": {"steps": 2},
+}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    facts: Facts
+    task: str
+    precision: str
+    quantization: str | None
+    adapter_bytes: int
+    # For `marula serve` in the container.
+    arguments: list[str]
+    variables: dict[str, str]
+    # The files to stage, by their folder, and a hash that changes whenever one of them does.
+    parts: dict[str, Source]
+    fingerprint: str
+    test_instance: Json
+
+
+def read_bundle(settings: Settings, stage_public: bool = False) -> Bundle:
+    """Check all that can be checked without loading the model. A model's weights are not downloaded."""
+    uri = str(settings.model)
+    if is_archive(uri):
+        served, facts = facts_of(settings)
+        inside = all(
+            each.startswith(f"{uri}/") for each in (str(served.model), *served.named_adapters.values())
+        )
+        if is_gcs(uri) and inside:
+            # It is copied from bucket to bucket. Any other archive is unpacked, which starts sooner.
+            parts = {"archive": settings.fetcher().source(uri)}
+            location = f"{_ARTIFACTS}/archive/{uri.rpartition('/')[2].replace('$', '$$')}"
+            return _bundle(served, facts, served.task_name or str(facts.task), [location], parts)
+        chosen = settings.model_dump(exclude_defaults=True, exclude={"model"})
+        settings = load_settings(chosen, archive_settings(open_archive(uri, settings.fetcher())), environ={})
+    return _read_folders(name_base(settings), stage_public)
+
+
+def origins_of(settings: Settings) -> list[str]:
+    """Where the model and the adapters come from, whatever their version or spelling."""
+
+    def origin(uri: str) -> str:
+        if path := local_path(uri):
+            return os.path.abspath(path)
+        return uri.rstrip("/") if is_gcs(uri) else parse_hub_id(uri)[0]
+
+    return [origin(str(settings.model)), *sorted(map(origin, settings.named_adapters.values()))]
+
+
+def _read_folders(settings: Settings, stage_public: bool) -> Bundle:
+    from .rehearsal import rehearse
+
+    fetcher, adapters = settings.fetcher(), settings.named_adapters
+    sources = {uri: fetcher.source(uri) for uri in dict.fromkeys([str(settings.model), *adapters.values()])}
+    for source in sources.values():
+        check_source(source)
+    model = sources[str(settings.model)]
+    default = sources[adapters[DEFAULT_ADAPTER]] if DEFAULT_ADAPTER in adapters else None
+    facts = read_facts(model, default)
+    task = settings.task_name or task_of(
+        model.uri, model_config(model), source_config(default, ADAPTER_CONFIG) if default else {}
+    )
+    _check_task(task, facts, model, bool(adapters))
+    test_options = rehearse(settings, task, model)
+
+    parts: dict[str, Source] = {}
+    locations: dict[str, str] = {}
+    for folder, uri in [("model", str(settings.model)), *((f"adapters/{n}", u) for n, u in adapters.items())]:
+        if uri in locations:
+            continue
+        if not stage_public and _is_public(sources[uri]):
+            locations[uri] = sources[uri].pinned_uri
+        else:
+            parts[folder], locations[uri] = sources[uri], f"{_ARTIFACTS}/{folder}"
+    arguments = [locations[str(settings.model)]]
+    arguments += [f"--adapter={name}={locations[uri]}" for name, uri in sorted(adapters.items())]
+    adapter_bytes = sum(source.size for source in sources.values() if source is not model)
+    return _bundle(settings, facts, task, arguments, parts, adapter_bytes, test_options)
+
+
+def _bundle(
+    settings: Settings,
+    facts: Facts,
+    task: str,
+    arguments: list[str],
+    parts: dict[str, Source],
+    adapter_bytes: int = 0,
+    test_options: Json | None = None,
+) -> Bundle:
+    passed = settings.model_dump(include=set(_PASSED_SETTINGS), exclude_defaults=True)
+    contents = json.dumps({folder: _contents(source) for folder, source in parts.items()}, sort_keys=True)
+    return Bundle(
+        facts=facts,
+        task=task,
+        precision=settings.precision,
+        quantization=settings.quantization,
+        adapter_bytes=adapter_bytes,
+        arguments=arguments,
+        variables={variables_of(name)[-1]: str(value).lower() for name, value in passed.items()},
+        parts=parts,
+        fingerprint=hashlib.sha256(contents.encode()).hexdigest(),
+        test_instance={"prompt": "Hello"} | _QUICK_OPTIONS.get(task, {}) | (test_options or {}),
+    )
+
+
+def _check_task(task: str, facts: Facts, model: Source, has_adapters: bool) -> None:
+    wants_images, makes_images = task == "text-to-image", facts.structure == "diffusion"
+    if wants_images != makes_images and task in (*_QUICK_OPTIONS, "text-classification"):
+        raise UsageError(f"{model.uri} is a {facts.architecture}, which cannot do {task}; leave --task out")
+    if task == "text-classification" and facts.architecture and facts.task != task and not has_adapters:
+        raise ModelError(
+            f"{model.uri} is a {facts.architecture} with no classifier's head; add the adapter that has it"
+        )
+
+
+def _contents(source: Source) -> object:
+    """A local file's time says too little: copies keep it, and checkouts change it."""
+    if isinstance(source, FolderSource):
+        return {
+            name: [size, extend_crc32c(0, source.root / name, 0, size)] for name, size in source.files.items()
+        }
+    return [source.pinned_uri, dict(source.generations), source.files]
+
+
+def _is_public(source: Source) -> bool:
+    """Whether a container can download it from the Hub with no token."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    from ..storage.hub import HubSource
+
+    # A mirror may have models that the Hub itself has not.
+    if not isinstance(source, HubSource) or os.environ.get("HF_ENDPOINT"):
+        return False
+    largest = max(source.files, key=source.files.__getitem__)
+    try:
+        get_hf_file_metadata(hf_hub_url(source.repo, largest, revision=source.commit), token=False)
+    except Exception:
+        # Whatever the cause, staging it works.
+        return False
+    return True

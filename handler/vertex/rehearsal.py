@@ -1,0 +1,76 @@
+"""Runs the server's own start-up checks on a model that has its real shapes and no weights."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ..adapters.bank import AdapterBank
+from ..adapters.config import adapter_to_merge
+from ..errors import MarulaError, UsageError
+from ..messages import Json
+from ..quantization.base import choose_mode, stored_config
+from ..settings import Settings
+from ..storage import Source
+from ..storage.selection import is_weights
+from ..tasks.base import ModelSpec
+from ..tasks.loading import load_config, load_tokenizer
+from ..tasks.seq2seq_languages import Languages
+
+_AUTO_CLASSES = {
+    "text-generation": "AutoModelForCausalLM",
+    "text-classification": "AutoModelForSequenceClassification",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+
+
+def rehearse(settings: Settings, task: str, model: Source) -> Json:
+    """Raise what the container would, or return the options that a request to this model must have."""
+    # A model's own code is trusted to run in the container, which does not mean on this machine.
+    if task not in _AUTO_CLASSES or settings.trust_remote_code:
+        return {}
+    adapters = {name: settings.fetcher().model(uri) for name, uri in settings.named_adapters.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in model.files:
+            if "/" not in name and not is_weights(name):
+                Path(folder, name).write_bytes(model.read(name))
+        spec = ModelSpec(Path(folder), settings, torch.device("cpu"), torch.float32, adapters)
+        try:
+            return _check(spec, task)
+        except MarulaError as error:
+            raise type(error)(str(error).replace(folder, model.uri)) from error
+
+
+def _check(spec: ModelSpec, task: str) -> Json:
+    config = load_config(spec)
+    choose_mode(spec.settings.quantization, stored_config(config), spec.dtype)
+    own = [folder for folder in spec.adapters.values() if (folder / "tokenizer_config.json").is_file()]
+    tokenizer = load_tokenizer(own[0] if own else spec.folder, spec)
+    hollow = _hollow_model(config, task, spec.folder)
+    if not adapter_to_merge(spec.settings, spec.adapters):
+        for name, folder in spec.adapters.items():
+            AdapterBank(hollow).load(name, folder)
+    languages = Languages(tokenizer, transformers.GenerationConfig()).names if task == "seq2seq" else []
+    return {"target_lang": languages[0]} if languages else {}
+
+
+def _hollow_model(config: Any, task: str, folder: Path) -> Any:
+    """Each tensor is a view of one number: it takes no memory, yet unlike a meta tensor it can be read."""
+    try:
+        with torch.device("meta"):
+            model = getattr(transformers, _AUTO_CLASSES[task]).from_config(config, dtype=torch.float32)
+    except ValueError:
+        raise UsageError(
+            f"{folder} is a {config.model_type} model, which cannot do {task}; leave --task out"
+        ) from None
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    filled = torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
+                    tensors[name] = (
+                        torch.nn.Parameter(filled, False) if tensors is module._parameters else filled
+                    )
+    return model
