@@ -21,6 +21,17 @@ def command(
     quantization: options.Quantization = None,
     adapter: options.Adapters = None,
     trust_remote_code: options.TrustRemoteCode = None,
+    adapter_root: Annotated[
+        str | None,
+        typer.Option(metavar="URI", help="A folder or gs:// prefix of adapters that requests may name."),
+    ] = None,
+    max_loaded_adapters: Annotated[
+        int | None, typer.Option(help="How many of those stay loaded; 32 when unset.")
+    ] = None,
+    max_batch: Annotated[int | None, typer.Option(help="How many instances run together.")] = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(help="Serve a shorter context than the model's.")
+    ] = None,
     backend: Annotated[
         str | None, typer.Option(help="auto, torchserve or embedded. auto takes TorchServe if Java is there.")
     ] = None,
@@ -38,6 +49,10 @@ def command(
         "precision": precision,
         "quantization": quantization,
         "trust_remote_code": trust_remote_code,
+        "adapter_root": adapter_root,
+        "max_loaded_adapters": max_loaded_adapters,
+        "max_batch": max_batch,
+        "max_model_len": max_model_len,
         "backend": backend,
         "host": host,
         "port": port,

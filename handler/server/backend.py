@@ -115,7 +115,7 @@ class Backend:
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and task.exception():
-            self.fail("the worker stopped and is being restarted; try again")
+            self.fail("the worker stopped; try again")
 
 
 class TorchServeBackend(Backend):

@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ..errors import BadRequest, MarulaError, Overloaded, Unavailable
+from ..failures import explain
 from ..protocols.base import server_sent_events
 from ..protocols.body import MAX_BODY_BYTES, check_body_size, write_body
 from ..protocols.garden import GARDEN_ROUTE
@@ -208,16 +209,13 @@ async def _stamp(request: web.Request, response: web.StreamResponse) -> None:
 
 def _refusal(request: web.Request, cause: Exception) -> web.Response:
     headers = {}
-    if isinstance(cause, MarulaError):
-        error = cause
-    elif isinstance(cause, web.HTTPException):
+    if isinstance(cause, web.HTTPException):
         advice = "; predictions are at POST /predict" if cause.status in (404, 405) else ""
         error = MarulaError(cause.reason.lower() + advice)
         error.status = cause.status
         headers = {"Allow": cause.headers["Allow"]} if "Allow" in cause.headers else {}
     else:
-        log.error("A request failed", exc_info=cause)
-        error = MarulaError(f"{type(cause).__name__} in the gateway; its log has more")
+        error = explain(cause, "relaying a request")
     if error.status in (429, 503):
         headers["Retry-After"] = "1"
     elif error.status == 401:

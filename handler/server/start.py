@@ -1,8 +1,10 @@
 """What `marula serve` does first: open the port, choose a back end and set the model loading."""
 
+import contextlib
 import functools
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -21,6 +23,7 @@ def serve(settings: Settings, flags: Mapping[str, Any]) -> None:
     """Serve until SIGTERM or SIGINT. `flags` are those that `settings` were made from."""
     if settings.model is None and not settings.named_adapters:
         raise UsageError("no model was given; name one, as in `marula serve ./my-model`, or set MODEL_ID")
+    _allow_many_connections()
     # Until the gateway's own handler is in place.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _listen(settings.host, settings.port) as listener:
@@ -34,6 +37,13 @@ def serve(settings: Settings, flags: Mapping[str, Any]) -> None:
             from .lifetime import run_gateway
 
             asyncio.run(run_gateway(settings, listener, first, launch))
+
+
+def _allow_many_connections() -> None:
+    """With a shell's usual 1024 open files, an overloaded server could answer neither 429 nor health."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

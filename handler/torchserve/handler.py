@@ -100,7 +100,7 @@ class MarulaHandler(BaseHandler):
 
     def _take_request(self, request_id: str, route: str, fields: dict[str, Any]) -> None:
         body = fields.get("body", fields.get("data"))
-        if body is None and takes_body(route):
+        if takes_body(route) and fields.keys().isdisjoint(("body", "data")):
             error = BadRequest("TorchServe read the body as a form; send Content-Type: application/json")
             refusal = write_body(format_of_route(route).error_body(error))
             self._deliver([Piece(request_id, error.status, False, True, refusal)])

@@ -4,7 +4,7 @@ import contextlib
 import selectors
 import socket
 
-from .frames import READ_SIZE, Order, Unpacker, pack
+from .frames import READ_SIZE, Frame, Order, Piece, Unpacker, pack
 from .service import Service
 from .startup import Link
 
@@ -14,15 +14,20 @@ def serve(service: Service, gateway: socket.socket) -> None:
     unpacker = Unpacker()
     selector = selectors.DefaultSelector()
     selector.register(gateway, selectors.EVENT_READ)
-    while True:
-        if not service.busy or unpacker.midway or selector.select(0):
-            if not (data := gateway.recv(READ_SIZE)):
-                return
-            pieces = [piece for frame in unpacker.feed(data) for piece in service.take(Order(*frame))]
-        else:
-            pieces = service.step()
+
+    def send(pieces: list[Piece]) -> None:
         if pieces:
             gateway.sendall(b"".join(map(pack, pieces)))
+
+    while True:
+        frames: list[Frame] = []
+        while not (service.busy or frames) or unpacker.midway or selector.select(0):
+            if not (data := gateway.recv(READ_SIZE)):
+                return
+            frames += unpacker.feed(data)
+        for frame in frames:
+            send(service.take(Order(*frame)))
+        send(service.step())
 
 
 if __name__ == "__main__":

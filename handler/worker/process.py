@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import shutil
 import signal
@@ -12,19 +13,22 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from ..errors import MarulaError
 from ..messages import Json
 from .frames import receive_note, send_note
 
 log = logging.getLogger(__name__)
+_T = TypeVar("_T")
 
 LINK_VARIABLE = "MARULA_WORKER_LINK"
 # From the launch to the worker's first word. Fetching and loading come later, and have no limit.
 _JOIN_SECONDS = 300
+_POLL_SECONDS = 0.2
+_STDERR = 2
 # A socket's path may be about 100 bytes long.
 _LONGEST_TEMP_ROOT = 60
 # Its input closes when this process stops the worker or dies, even by SIGKILL.
@@ -90,12 +94,15 @@ class WorkerProcess:
         """Return what the worker serves once it has answered a warm-up request, or raise why it cannot."""
         report = None
         with contextlib.suppress(OSError):
-            self._accept()
-            socket.send_fds(self.link, [b"."], [sys.__stderr__.fileno() if sys.__stderr__ else 2])
+            self._listener.settimeout(_POLL_SECONDS)
+            self.link.close()
+            self.link, _ = self._wait_for(self._listener.accept, _JOIN_SECONDS)
+            socket.send_fds(self.link, [b"."], [_STDERR])
             send_note(self.link, {"flags": self._flags, "folder": os.getcwd()})
-            while report is None and self.running:
-                with contextlib.suppress(TimeoutError):
-                    report = receive_note(self.link) or {}
+            self.link.settimeout(_POLL_SECONDS)
+            self._wait_for(lambda: self.link.recv(1, socket.MSG_PEEK))
+            self.link.settimeout(None)
+            report = receive_note(self.link)
         if not report:
             raise MarulaError(self.obituary())
         if "failed" in report:
@@ -125,16 +132,17 @@ class WorkerProcess:
             kept["PYTHONPATH"] = os.pathsep.join(os.path.abspath(each) for each in paths.split(os.pathsep))
         return kept | {LINK_VARIABLE: str(self.folder / "link")}
 
-    def _accept(self) -> None:
-        self._listener.settimeout(0.2)
-        deadline = time.monotonic() + _JOIN_SECONDS
-        while self.running and time.monotonic() < deadline:
-            with contextlib.suppress(TimeoutError):
-                unconnected, self.link = self.link, self._listener.accept()[0]
-                unconnected.close()
-                self.link.settimeout(0.2)
-                return
-        raise ConnectionError
+    def _wait_for(self, attempt: Callable[[], _T], seconds: float = math.inf) -> _T:
+        """Repeat a socket call that times out, for as long as the process might still answer."""
+        deadline = time.monotonic() + seconds
+        while True:
+            # Decided before the attempt: the process may have had its say and then exited.
+            last_try = not self.running or time.monotonic() > deadline
+            try:
+                return attempt()
+            except TimeoutError:
+                if last_try:
+                    raise
 
     def _read_output(self) -> None:
         assert self._process.stdout

@@ -1,9 +1,9 @@
 """Turns routes and bodies into the runtime's requests, and its events into the bytes of replies."""
 
-import logging
 from dataclasses import dataclass, field
 
 from ..errors import MarulaError, TooLarge
+from ..failures import explain
 from ..messages import Event, Json, Request
 from ..protocols.base import Call, Exchange, server_sent_events
 from ..protocols.body import MAX_REPLY_BYTES, read_body, write_body
@@ -11,8 +11,6 @@ from ..protocols.routes import format_of, format_of_route, takes_body
 from ..runtime import Runtime
 from ..settings import GARDEN_TASKS
 from .frames import ABORT, STATS, Order, Piece
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,7 +55,8 @@ class Service:
                 return [_plain(order.id, 200, exchange.reply([]))]
             self._runtime.submit(Request(order.id, exchange.instances, exchange.stream))
         except Exception as cause:
-            error = exchange.explain(_explained(cause)) if exchange else _explained(cause)
+            error = explain(cause, "reading a request")
+            error = exchange.explain(error) if exchange else error
             return [_plain(order.id, error.status, wire_format.error_body(error))]
         self._replies[order.id] = _Reply(exchange)
         return []
@@ -72,7 +71,7 @@ class Service:
             try:
                 piece = self._advance(request_id, events)
             except Exception as cause:
-                piece = self._failure(request_id, _explained(cause))
+                piece = self._failure(request_id, explain(cause, "writing a reply"))
             if piece:
                 pieces.append(piece)
                 if piece.last:
@@ -121,10 +120,3 @@ class Service:
 
 def _plain(request_id: str, status: int, body: object) -> Piece:
     return Piece(request_id, status, False, True, write_body(body))
-
-
-def _explained(cause: Exception) -> MarulaError:
-    if isinstance(cause, MarulaError):
-        return cause
-    log.error("A request failed", exc_info=cause)
-    return MarulaError(f"{type(cause).__name__} in the server; its log has more")
