@@ -65,7 +65,7 @@ def load_service(
     """`archive` is the folder that TorchServe unpacked, where that is what is served."""
     packed = archive_settings(archive) if archive else None
     settings = load_settings(flags, packed)
-    location = None if packed else _archive_location(settings)
+    location = None if packed else archive_location(settings)
     if location is None:
         return Service(Runtime(settings, gpu_id))
     packed = archive_settings(open_archive(location, settings.fetcher()))
@@ -75,7 +75,7 @@ def load_service(
     return Service(Runtime(load_settings(flags, packed, environ), gpu_id), location if packed else None)
 
 
-def _archive_location(settings: Settings) -> str | None:
+def archive_location(settings: Settings) -> str | None:
     """The model's URI if it is an archive, or that of the .mar in a folder or prefix that holds no model."""
     uri = settings.model
     if uri is None or is_archive(uri):
