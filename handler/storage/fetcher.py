@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 class Fetcher:
     """Safe to call from several threads and processes.
 
-    This process holds each cached path that it is given, so that no cleaning removes it, until `release`.
+    This process holds each path that it is given, so that no cleaning removes it, until `release`.
     """
 
     cache_dir: Path = field(default_factory=default_cache_dir)
@@ -50,7 +51,12 @@ class Fetcher:
         For a single file, such as a diffusion LoRA, it is a folder that holds that file alone.
         """
         if path := local_path(uri):
-            return _hold_if_snapshot(path) if path.is_dir() else self._folder_around(path.absolute())
+            if not path.is_dir():
+                return self._folder_around(path.absolute())
+            # It may be a snapshot in the Hub's cache, or a checkpoint that `marula prune` would remove.
+            with suppress(OSError):
+                locks.hold(path)
+            return path
         if is_gcs(uri):
             return self._from_bucket(uri, single=False)
         parse_hub_id(uri)
@@ -106,11 +112,3 @@ class Fetcher:
 
 def _announce(source: Source) -> None:
     log.info("Fetching %s (%s): %s", source.uri, format_size(source.size), source.summary())
-
-
-def _hold_if_snapshot(folder: Path) -> Path:
-    """A folder in the Hub's cache needs holding even when it is named by its path."""
-    real = folder.resolve()
-    if real.parent.name == "snapshots":
-        locks.hold(real)
-    return folder

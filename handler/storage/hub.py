@@ -24,7 +24,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 from ..errors import MarulaError, StorageError
 from . import locks
 from .progress import Advance, progress
-from .publish import Interrupted, disk_errors, require_free, write_whole
+from .publish import Interrupted, disk_errors, free_space, require_free, write_whole
 from .source import FolderSource, Source, check_names, keep_only
 from .uris import COMMIT, parse_hub_id
 
@@ -92,6 +92,27 @@ class HubSource(Source):
 
         return self._each(ask, names)
 
+    def blobs(self) -> dict[str, Path]:
+        """Where each file's bytes are or will be. Revisions of a model share the files that are equal."""
+        places = {name: self.snapshot / name for name in self.files}
+        for name, answer in self.metadata(self.missing).items():
+            places[name] = self.repo_folder / "blobs" / str(answer.etag)
+        return {name: path.resolve() for name, path in places.items()}
+
+    def to_download(self, blobs: dict[str, Path]) -> dict[Path, int]:
+        """The size of each of `blobs` that is not in the cache."""
+        return {
+            blob: self.files[name] for name, blob in blobs.items() if not _has_size(blob, self.files[name])
+        }
+
+    def link_cached(self) -> None:
+        """Put the files that another revision has already brought into the snapshot."""
+        blobs = self.blobs()
+        absent = self.to_download(blobs)
+        with disk_errors(self.uri, self.cache_dir), locks.locked(self.repo_folder, shared=True):
+            self._write_record()
+            self._download([name for name in self.missing if blobs[name] not in absent], lambda size: None)
+
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         if (self.snapshot / name).is_file():
             return FolderSource(self.snapshot / name).read(Path(name).name, start, length)
@@ -123,6 +144,9 @@ class HubSource(Source):
                     self._fetch_missing(missing, advance)
             except BaseException:
                 locks.release(self.snapshot)
+                with suppress(OSError), locks.claim(self.snapshot) as unused:
+                    if unused:
+                        self.snapshot.rmdir()
                 raise
             # The cache may be read-only. The ref moves last, so that offline it names a whole copy.
             with suppress(OSError):
@@ -157,11 +181,11 @@ class HubSource(Source):
 
     def _use_cached(self) -> str | None:
         """Take the listing from the cache, and return the commit if the copy there is whole."""
-        self._listed = False
         if not (COMMIT.fullmatch(self.commit) and self.snapshot.is_dir()):
             return None
         try:
-            if self._record.exists():
+            self._listed = self._record.exists()
+            if self._listed:
                 record = json.loads(self._record.read_bytes())
                 self.files, self.skipped = record["files"], record["skipped"]
             else:
@@ -194,7 +218,8 @@ class HubSource(Source):
 
     def _fetch_missing(self, missing: list[str], advance: Advance | None) -> None:
         needed = sum(self.files[name] for name in missing)
-        require_free(self.snapshot, needed, self.uri)
+        if needed > free_space(self.snapshot):
+            require_free(self.cache_dir, sum(self.to_download(self.blobs()).values()), self.uri)
         self._write_record()
         if advance:
             self._download(missing, advance)
@@ -248,17 +273,20 @@ class HubSource(Source):
                 f"{self.repo} is neither a local folder nor a model on the Hub. "
                 "Check the name, or set HF_TOKEN if the model is private."
             ) from error
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            remedy = "Try again later." if status == 429 or status >= 500 else "Check the name and HF_TOKEN."
-            raise Interrupted(f"the Hub answered {status} for {self.uri}. {remedy}") from error
         except Exception as error:
+            # The HTTP library and hf_xet each have errors of their own, which differ between releases.
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            if isinstance(cause, errors.HfHubHTTPError):
+                status = cause.response.status_code
+                remedy = (
+                    "Try again later." if status == 429 or status >= 500 else "Check the name and HF_TOKEN."
+                )
+                raise Interrupted(f"the Hub answered {status} for {self.uri}. {remedy}") from error
             if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
                 raise
-            # The HTTP library and hf_xet each have errors of their own, which differ between releases.
-            cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else type(error).__name__
+            fault = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else type(cause).__name__
             raise Interrupted(
-                f"cannot get {self.uri} from the Hub ({cause}). Check the network, and try again."
+                f"cannot get {self.uri} from the Hub ({fault}). Check the network, and try again."
             ) from error
 
 

@@ -16,13 +16,16 @@ class Interrupted(StorageError):
     """A transfer broke off. What it has written is sound, and the next try goes on from there."""
 
 
+def free_space(path: Path) -> int:
+    """The bytes left on the disk that holds `path`, or would hold it."""
+    return shutil.disk_usage(next(each for each in (path, *path.absolute().parents) if each.exists())).free
+
+
 def require_free(path: Path, size: int, what: object) -> None:
-    """Refuse unless the disk that would hold `path` has room for `size` bytes of `what`."""
-    existing = next(each for each in (path, *path.absolute().parents) if each.exists())
-    free = shutil.disk_usage(existing).free
-    if size > free:
+    """Refuse unless the disk of `path` has room for `size` bytes of `what`."""
+    if size > (free := free_space(path)):
         raise StorageError(
-            f"{what} needs {format_size(size)}, but the disk of {existing} has {format_size(free)} free. "
+            f"{what} needs {format_size(size)}, but the disk of {path} has {format_size(free)} free. "
             "Free some space (see `marula cache list`), or use a folder on another disk."
         )
 

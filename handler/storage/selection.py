@@ -60,6 +60,11 @@ def is_model_folder(name: str) -> bool:
     return not _FOREIGN_FOLDER.fullmatch(name)
 
 
+def is_standard(name: str) -> bool:
+    """Whether it is a weights file, shard or index under a name that the libraries save."""
+    return bool(_STANDARD.fullmatch(posixpath.basename(name)))
+
+
 def variant_of(name: str) -> str | None:
     """`fp16` for `model.fp16.safetensors`. Libraries load such a file only when told its variant."""
     match = _STANDARD.fullmatch(posixpath.basename(name))
