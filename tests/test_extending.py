@@ -1,0 +1,75 @@
+"""The example package of docs/extending.md, taken from the page and installed with pip."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+from marula.errors import BadRequest
+from marula.runtime import Runtime
+from marula.settings import Settings
+from tests import tiny, tiny_classifiers
+
+PAGE = Path(__file__).parents[1] / "docs" / "extending.md"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _example_package(tmp_path_factory):
+    source, site = tmp_path_factory.mktemp("marula-extras"), tmp_path_factory.mktemp("site")
+    for name, text in re.findall(r"^`([\w.]+)`\n\n```\w+\n(.*?)^```", PAGE.read_text("utf-8"), re.M | re.S):
+        (source / name).write_text(text, "utf-8")
+    offline = ["--no-index", "--no-build-isolation", "--disable-pip-version-check", "--no-cache-dir"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", site, source], check=True
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        yield
+
+
+@pytest.fixture
+def serve():
+    runtimes = []
+
+    def serve(folder, **settings):
+        runtimes.append(Runtime(Settings(model=str(folder), precision="float32", device="cpu", **settings)))
+        return runtimes[-1]
+
+    yield serve
+    for runtime in runtimes:
+        runtime.close()
+
+
+@pytest.mark.parametrize(
+    ("quantization", "least", "most"), [(None, 0, 1e-5), ("int8", 1e-5, 0.02), ("float8", 1e-3, 0.1)]
+)
+def test_the_added_task_runs_in_any_mode(serve, tmp_path, quantization, least, most):
+    encoder, prompts = tiny_classifiers.classifier(tmp_path, head=False), tiny.prompts(3)
+    model, tokenizer = AutoModel.from_pretrained(encoder), AutoTokenizer.from_pretrained(encoder)
+    runtime = serve(encoder, task="embedding", quantization=quantization)
+
+    for prompt, result in zip(prompts, runtime.predict([{"prompt": each} for each in prompts]), strict=True):
+        mean = model(**tokenizer(prompt, return_tensors="pt")).last_hidden_state[0].mean(0)
+        assert least <= (torch.tensor(result["embedding"]) - mean / mean.norm()).norm() < most
+    with pytest.raises(BadRequest, match=r"instances\[0\].prompt: it has \d+ tokens"):
+        runtime.predict([{"prompt": tiny.TEXT * 2}])
+
+
+def test_the_added_mode_runs_in_a_built_in_task_with_an_adapter(serve, tiny_llama, tiny_adapters, tmp_path):
+    rounded, prompts = tiny.reference_model(tiny_llama), tiny.prompts(3)
+    for layer in rounded.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            scales = layer.weight.abs().amax(1, keepdim=True) / 448
+            layer.weight.data = (layer.weight / scales).to(torch.float8_e4m3fn).float() * scales
+    rounded.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+
+    runtime = serve(tiny_llama, quantization="float8", adapter=str(tiny_adapters["one"]))
+    results = runtime.predict([{"prompt": each, "max_tokens": 8, "temperature": 0} for each in prompts])
+    assert [each["text"] for each in results] == tiny.reference_texts(
+        tmp_path, prompts, 8, tiny_adapters["one"]
+    )
