@@ -24,8 +24,10 @@ from ..storage.progress import abridge
 from ..storage.publish import publish, remove
 from ..storage.uris import local_path
 from ..tasks.base import ModelSpec
-from ..tasks.loading import load_config, load_model, load_tokenizer
+from ..tasks.classification.labels import Labels
+from ..tasks.loading import HEAD_MODULES, load_config, load_model, load_tokenizer
 from ..weights.checks import check_complete
+from ..weights.configs import CONFIG, read_config
 from ..weights.kind import detect_task
 from ..weights.sets import weight_sets
 from .export_awq import awq_wrapper_class, quantize_awq
@@ -36,7 +38,6 @@ _AUTO_CLASSES = {
     "seq2seq": "AutoModelForSeq2SeqLM",
     "text-classification": "AutoModelForSequenceClassification",
 }
-_HEADS = ("classifier", "score", "pre_classifier", "classification_head", "pooler")
 _GENERATION_CONFIG, _CHAT_TEMPLATE, _TRAINER_STATE = (
     "generation_config.json",
     "chat_template.jinja",
@@ -163,11 +164,15 @@ class _Export:
     def _merged_model(self) -> Any:
         if self.adapter is None:
             return load_model(self.auto_class, self.spec)
-        model = load_model(self.auto_class, self.spec, _HEADS if self.task == "text-classification" else ())
+        model = load_model(
+            self.auto_class, self.spec, HEAD_MODULES if self.task == "text-classification" else ()
+        )
         lacking = model.lacking_tensors
         model = merge_adapter(model, self.adapter)
         if absent := [name for name in lacking if name not in model.merged_tensors]:
             raise ModelError(f"neither the model nor its adapter has these tensors: {abridge(absent)}")
+        if self.task == "text-classification":
+            _adopt_labels(model.config, self.adapter / CONFIG)
         return model
 
     def _save(self, model: Any, folder: Path) -> None:
@@ -186,7 +191,18 @@ class _Export:
             shutil.copyfile(path, folder / path.name)
         # safetensors leaves its files readable by their owner alone, and a container runs as another user.
         for path in folder.glob("*.safetensors"):
-            shutil.copymode(folder / "config.json", path)
+            shutil.copymode(folder / CONFIG, path)
+
+
+def _adopt_labels(config: Any, path: Path) -> None:
+    """PEFT saves no labels, so they come from a config.json beside the adapter, as they do in serving."""
+    saved = read_config(path)
+    names = saved.get("id2label") or config.id2label
+    if not isinstance(names, dict) or len(names) != config.num_labels:
+        raise ModelError(f"id2label in {path} must name the head's {config.num_labels} labels")
+    labels = Labels.of(names, saved.get("problem_type") or config.problem_type)
+    config.id2label, config.problem_type = dict(enumerate(labels.names)), labels.problem_type
+    config.label2id = {name: index for index, name in enumerate(labels.names)}
 
 
 def _trainer_state(settings: Settings) -> bytes | None:

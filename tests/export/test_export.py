@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from marula.cli import main
 from marula.upkeep import export as export_module
 from marula.upkeep.export_quality import read_passages
-from tests import tiny
+from tests import tiny, tiny_seq2seq
 from tests.quantization.checkpoints import FIXTURES, changed_copy, distance, load
 
 IDS = torch.arange(3, 33)[None]
@@ -141,11 +141,23 @@ def test_a_tied_base_keeps_an_embedding_and_a_head_that_were_trained_apart(
     assert distance(model(IDS).logits, logits(base, adapter)) < 1e-5
 
 
-def test_a_classifier_gets_its_head_from_the_adapter(export, out, tiny_llama, tmp_path):
+def test_a_classifier_gets_its_head_and_labels_from_the_adapter(export, out, tiny_llama, tmp_path):
     kind = {"auto_class": AutoModelForSequenceClassification}
     adapter = tiny.lora(tiny_llama, tmp_path / "adapter", task_type="SEQ_CLS", **kind)
+    (adapter / "config.json").write_text(json.dumps({"id2label": {0: "sour", 1: "sweet"}}))
     assert export(adapter, "--merge")["task"] == "text-classification"
+    assert tiny.reference_model(out, **kind).config.label2id == {"sour": 0, "sweet": 1}
     assert distance(logits(out, **kind), logits(tiny_llama, adapter, **kind)) < 1e-5
+
+
+def test_a_seq2seq_model_is_merged_and_held_to_its_own_answers(export, out, tmp_path):
+    base = tiny_seq2seq.seq2seq_lm(tmp_path / "base", "bart")
+    adapter = tiny_seq2seq.lora(base, tmp_path / "adapter")
+    report, prompts = export(adapter, "--merge"), tiny.prompts(2)
+    assert report["perplexity_after"] == pytest.approx(report["perplexity_before"])
+    assert tiny_seq2seq.reference_answers(out, prompts, max_new_tokens=6) == tiny_seq2seq.reference_answers(
+        base, prompts, adapter, max_new_tokens=6
+    )
 
 
 def test_a_head_that_nobody_trained_is_refused(refusal, tiny_adapters):
