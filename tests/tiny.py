@@ -95,6 +95,8 @@ def lora(base, folder, seed=0, auto_class=AutoModelForCausalLM, **options):
 
 def reference_model(base, adapter=None, auto_class=AutoModelForCausalLM, dtype=torch.float32):
     model = auto_class.from_pretrained(base, dtype=dtype)
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
     if adapter:
         from peft import PeftModel
 
@@ -117,6 +119,24 @@ def reference_texts(base, prompts, max_tokens, adapter=None, **options):
         )
         texts.append(tokens.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
     return texts
+
+
+def logprob_drift(runtime, base, prompts, adapter=None, **options):
+    """How far the served tokens' log-probabilities are, on average, from the float32 reference's."""
+    model, tokens = reference_model(base, adapter), AutoTokenizer.from_pretrained(base)
+    options = {"max_tokens": 12, "logprobs": 0, "ignore_eos": True} | options
+    gaps = []
+    for prompt, result in zip(
+        prompts, runtime.predict([{"prompt": p} | options for p in prompts]), strict=True
+    ):
+        ids, served = tokens(prompt).input_ids, result["logprobs"]
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([ids + [each["token_id"] for each in served]])).logits
+        expected = logits[0, len(ids) - 1 : -1].log_softmax(-1)
+        gaps += [
+            abs(row[each["token_id"]] - each["logprob"]) for row, each in zip(expected, served, strict=True)
+        ]
+    return float(sum(gaps) / len(gaps))
 
 
 def prompts(count):

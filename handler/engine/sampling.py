@@ -58,7 +58,7 @@ class Choice(NamedTuple):
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
     """`logits` is [draws, vocabulary], and is not changed."""
-    scores = _shape(logits, draws)
+    scores = shape_scores(logits, draws)
     peaks, tokens = scores.max(-1)
     sound = peaks.isfinite() if scores is logits else peaks.isfinite() & logits.amax(-1).isfinite()
     vocabulary = logits.shape[1]
@@ -80,7 +80,7 @@ def _on(like: Tensor, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.as_tensor(values, dtype=dtype).to(like.device, non_blocking=True)
 
 
-def _shape(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def shape_scores(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Apply penalties and processors, to a copy if there are any."""
     penalized = [(row, draw) for row, draw in enumerate(draws) if draw.sampling.penalizes]
     processed = [(row, draw) for row, draw in enumerate(draws) if draw.sampling.processors]

@@ -1,8 +1,9 @@
 """Linear layers on packed weights, and running several that share an input as one."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,11 @@ from .weight_on_demand import WeightOnDemand
 
 if TYPE_CHECKING:
     from .cpu.matrix import PanelMatrix
+
+log = logging.getLogger(__name__)
+
+# Far above the rounding of 8-bit weights, and far below the error of a wrong layout.
+_TOLERANCE = 0.2
 
 # [rows, in] to [rows, out]. On a CPU the result is float32; elsewhere it has the model's type.
 Product = Callable[[Tensor], Tensor]
@@ -88,13 +94,30 @@ def pack_linears(model: nn.Module, weight_format: WeightFormat = None) -> None:
     With `weight_format="int8"`, the weights are also rounded to 8 bits.
     """
     users = Counter(parameter.data_ptr() for _, parameter in model.named_parameters(remove_duplicate=False))
+    faithful: dict[torch.Size, bool] = {}
     for name in [name for name, _ in model.named_modules() if name]:
         module = model.get_submodule(name)
         weight = _plain_weight(module)
-        if weight is not None and (packed := _pack(weight, getattr(module, "bias", None), weight_format)):
+        if weight is None or not (packed := _pack(weight, getattr(module, "bias", None), weight_format)):
+            continue
+        if weight.shape not in faithful:
+            faithful[weight.shape] = _agrees(packed, weight, module.bias)
+        if faithful[weight.shape]:
             model.set_submodule(name, packed)
             if users[weight.data_ptr()] == 1:
                 release_mapped_pages(weight)
+
+
+def _agrees(packed: PackedLinear, weight: Tensor, bias: Any) -> bool:
+    """Try the packed layer on this machine. The first and last outputs are enough to show a wrong layout."""
+    x = torch.arange(3.0 * weight.shape[1], device=weight.device).sin().view(3, -1).to(weight.dtype)
+    outputs = torch.arange(-min(64, len(weight)), min(64, len(weight)), device=weight.device)
+    expected = x.float() @ weight[outputs].float().T + (0 if bias is None else bias[outputs])
+    # Weights that are not finite are no fault of the packing.
+    if not (packed(x)[:, outputs] - expected).norm() > _TOLERANCE * expected.norm():
+        return True
+    log.warning("Packed layers of shape %s answer wrongly here, so they stay as they are", [*weight.shape])
+    return False
 
 
 def _plain_weight(module: nn.Module) -> Tensor | None:

@@ -25,7 +25,9 @@ class WeightOnDemand(Tensor):
         if self._dense is None:
             unpack = self._unpack()
             assert unpack is not None, "the layer outlives its weight"
-            self._dense = unpack().contiguous()
+            # Kept for later calls, which may be outside inference mode.
+            with torch.inference_mode(False), torch.no_grad():
+                self._dense = unpack().contiguous()
         return self._dense
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ..adapters.bank import Adapter
-from ..engine.sampling import Choice, Draw, Sampling, _shape
+from ..engine.sampling import Choice, Draw, Sampling, shape_scores
 from ..errors import BadRequest, ModelError
 from ..messages import Event, Json
 from .answer import Answer
@@ -64,7 +64,7 @@ class Work:
         own = logits.float().log_softmax(-1)
         if own[:, 0].isnan().any():
             return self.take(job, [Choice(None)])
-        scores = _shape(own, self.draws())
+        scores = shape_scores(own, self.draws())
         if self.config.renormalize_logits:
             scores = scores.log_softmax(-1)
         self.search.advance(scores, lambda row, token: self._choice(own, row, token))

@@ -1,64 +1,155 @@
-"""The text-generation task, one request at a time through `generate`."""
+"""The text-generation task: decoder-only language models."""
 
+import copy
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
-from ..errors import BadRequest, ModelError
+from ..adapters.bank import AdapterBank
+from ..adapters.merging import merge_if_needed
+from ..engine.build import build_engine
+from ..engine.sequence import Sequence
+from ..errors import BadRequest
+from ..kernels.linear import pack_linears
 from ..messages import Event, Json
+from .answer import Answer
 from .base import Job, ModelSpec, Task
+from .generation_defaults import GenerationDefaults
 from .generation_options import TextGenerationOptions
-from .loading import load_model, load_tokenizer
+from .loading import explained, load_model, load_tokenizer
+from .prompting import Prompting
+
+DEFAULT_MAX_TOKENS = 256
+
+
+@dataclass
+class _Work:
+    sequence: Sequence
+    answer: Answer
 
 
 class TextGeneration(Task):
     options = TextGenerationOptions
-    warm_up_instance: ClassVar[Json] = {"prompt": "Hello", "max_tokens": 2}
+    warm_up_instance: ClassVar[Json] = {"prompt": "Hello", "max_length": 6}
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.model = load_model(AutoModelForCausalLM, spec)
-        self.tokenizer = load_tokenizer(spec.folder, spec)
-        self.parameter_count = self.model.num_parameters()
-        self.capacity = spec.settings.max_batch or 64
-        self.jobs: dict[Job, list[int]] = {}
+        self._spec = spec
+        tokenizer = load_tokenizer(spec.folder, spec)
+        model = merge_if_needed(load_model(AutoModelForCausalLM, spec), spec.settings, spec.adapters)
+        self.parameter_count = model.num_parameters()
+        self.capacity = spec.settings.max_batch or (256 if spec.device.type == "cuda" else 64)
+        defaults = GenerationDefaults(model.generation_config, tokenizer, spec.device, num_beams=1)
+        sizes = (model.get_input_embeddings().num_embeddings, model.config.get_text_config().vocab_size)
+        self._promptings: dict[str | None, Prompting] = {None: Prompting(tokenizer, defaults, *sizes)}
+        pack_linears(model)
+        self._bank = AdapterBank(model)
+        self.engine = build_engine(model, self._bank, spec.settings, self.capacity)
+        self._jobs: dict[Sequence, Job] = {}
+        self._prompt_tokens = self._completion_tokens = 0
 
     def describe(self) -> Json:
-        return {"chat": bool(self.tokenizer.chat_template)}
+        chat = any(prompting.tokenizer.chat_template for prompting in self._promptings.values())
+        return {"chat": chat, "context_length": self.engine.context_length}
 
-    def prepare(self, options: TextGenerationOptions) -> Any:
-        if options.messages:
-            messages = [message.model_dump(exclude_none=True) for message in options.messages]
-            ids = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        else:
-            ids = self.tokenizer(options.prompt)["input_ids"]
-        if not ids:
-            raise BadRequest("it holds no tokens", "prompt")
-        return ids, options.max_tokens or max(1, min(options.max_length or 256, 256) - len(ids))
+    def stats(self) -> dict[str, float]:
+        counts = {
+            "prompt_tokens_total": self._prompt_tokens,
+            "completion_tokens_total": self._completion_tokens,
+        }
+        return self.engine.stats() | counts
+
+    def prepare(self, options: TextGenerationOptions) -> _Work:
+        prompting = self._promptings[options.adapter]
+        defaults = prompting.defaults
+        tokens = prompting.encode(options, self.engine.context_length)
+        max_tokens = self._max_tokens(options, defaults, len(tokens))
+        processors = defaults.processors(tokens, len(tokens), max_tokens)
+        if options.json_schema is not None:
+            if options.ignore_eos:
+                raise BadRequest("an answer that follows a schema must be able to end", "ignore_eos")
+            processors.append(prompting.schemas.compile(options.json_schema))
+        adapter = None if options.adapter is None else self._bank[options.adapter]
+        answer = Answer(
+            prompting.tokenizer,
+            len(tokens),
+            max_tokens,
+            () if options.ignore_eos else defaults.stop_tokens,
+            defaults.stop_strings(options),
+            context=() if options.messages else tokens,
+        )
+        return _Work(Sequence(tokens, max_tokens, defaults.sampling(options, processors), adapter), answer)
+
+    def _max_tokens(self, options: TextGenerationOptions, defaults: GenerationDefaults, prompt: int) -> int:
+        context = self.engine.context_length
+        if options.max_tokens:
+            if prompt + options.max_tokens > context:
+                reason = (
+                    f"{prompt} prompt tokens and {options.max_tokens} more exceed the context of {context}"
+                )
+                raise BadRequest(reason, "max_tokens")
+            return options.max_tokens
+        if options.max_length and options.max_length <= prompt:
+            raise BadRequest(
+                f"it is {options.max_length}, and the prompt alone has {prompt} tokens", "max_length"
+            )
+        wanted = options.max_length or prompt + (defaults.config.max_new_tokens or DEFAULT_MAX_TOKENS)
+        return min(wanted, context) - prompt
 
     def add(self, job: Job) -> None:
-        self.jobs[job] = []
+        self._jobs[job.work.sequence] = job
+        self._prompt_tokens += job.work.sequence.prompt_length
+        self.engine.add(job.work.sequence)
 
     def remove(self, job: Job) -> None:
-        del self.jobs[job]
+        if self._jobs.pop(job.work.sequence, None):
+            self.engine.remove(job.work.sequence)
 
     def step(self) -> list[Event]:
         events = []
-        for job, output in list(self.jobs.items()):
-            ids, limit = job.work
-            before = self.tokenizer.decode(output).rstrip("\ufffd")
-            output.append(int(self.model.generate(torch.tensor([ids + output]), max_new_tokens=1)[0, -1]))
-            text, result = self.tokenizer.decode(output).rstrip("\ufffd"), None
-            if len(output) == limit:
-                counts = {"prompt_tokens": len(ids), "completion_tokens": len(output)}
-                result = {"text": text, "finish_reason": "length"} | counts
+        for sequence, choices in self.engine.step():
+            job = self._jobs[sequence]
+            answer: Answer = job.work.answer
+            before = answer.completion_tokens
+            if event := answer.extend(job, choices):
+                events.append(event)
+            self._completion_tokens += answer.completion_tokens - before
+            if answer.finished:
                 self.remove(job)
-            events.append(job.event({"text": text[len(before) :]}, result))
         return events
 
     def load_adapter(self, name: str, folder: Path) -> None:
-        raise ModelError("adapters are not supported")
+        prompting = self._prompting_in(folder)
+        adapter = self._bank.load(name, folder)
+        prompting.input_size = adapter.input_size or prompting.input_size
+        prompting.output_size = adapter.output_size or prompting.output_size
+        base = self._promptings[None]
+        # Sharing the base's also shares what was read of its vocabulary.
+        self._promptings[name] = base if prompting == base else prompting
+        self.engine.update_adapters()
 
     def unload_adapter(self, name: str) -> None:
-        raise ModelError("adapters are not supported")
+        self._bank.unload(name)
+        del self._promptings[name]
+        self.engine.update_adapters()
+
+    def _prompting_in(self, folder: Path) -> Prompting:
+        """The base's, with whatever the adapter brings in its place."""
+        base = self._promptings[None]
+        tokenizer, defaults = base.tokenizer, base.defaults
+        if any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer_config.json")):
+            tokenizer = load_tokenizer(folder, self._spec)
+            tokenizer.chat_template = tokenizer.chat_template or base.tokenizer.chat_template
+        elif (template := folder / "chat_template.jinja").is_file():
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
+        if (config := folder / "generation_config.json").is_file():
+            with explained(str(config), [config]):
+                own = GenerationConfig.from_pretrained(folder)
+            defaults = GenerationDefaults(own, tokenizer, self._spec.device, num_beams=1)
+        elif tokenizer.eos_token_id not in (None, base.tokenizer.eos_token_id):
+            # It was trained to end with this token, and PEFT saves no generation config that says so.
+            defaults = copy.copy(defaults)
+            defaults.stop_tokens |= {tokenizer.eos_token_id}
+        return Prompting(tokenizer, defaults, base.input_size, base.output_size)

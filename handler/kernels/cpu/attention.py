@@ -157,7 +157,8 @@ def _attend_tiles(
     queries = totals + 4 * TILE_ROWS
     sums = queries + 4 * TILE_ROWS * head_dim
     scratch = (zeros, totals, queries, sums, sums + 4 * TILE_ROWS * value_dim, score_stride)
-    while (item := claim(counter)) < tile_count * kv_heads:
+    item = claim(counter)
+    while item < tile_count * kv_heads:
         kv_head, index = divmod(item, tile_count)
         entry = ints(tiles + 12 * (tile_count - 1 - index))
         sequence, row, all_pairs = entry[0], entry[1], entry[2] * (heads // kv_heads)
@@ -166,6 +167,7 @@ def _attend_tiles(
         for first in range(0, all_pairs, TILE_ROWS):
             piece = rows + place + (first, min(TILE_ROWS, all_pairs - first))
             _attend(layout, piece, shape, cache, window, scale, softcap, scratch)
+        item = claim(counter)
     keep_alive(memory)
 
 

@@ -36,13 +36,15 @@ def _add_runs(counter: Any, x: Any, out: Any, table: Any, runs: Any, max_rank: i
     memory = np.zeros(PANEL + TILE_ROWS * (max_rank + PANEL), np.float32)
     zeros = np.int64(memory.ctypes.data)
     middle = (zeros + 4 * PANEL, 4 * (max_rank + PANEL))
-    while (item := claim(counter)) < runs[1] * parts:
+    item = claim(counter)
+    while item < runs[1] * parts:
         run = ints(runs[0] + 12 * (item // parts))
         entry = longs(entries + 40 * (run[0] * parts + item % parts))
         stop = run[1] + run[2]
         for row in range(run[1], stop if entry[2] else 0, TILE_ROWS):
             rows = min(TILE_ROWS, stop - row)
             _add_part((x[0] + row * x[1], x[1]), (out[0] + row * out[1], out[1]), rows, entry, zeros, middle)
+        item = claim(counter)
     keep_alive(memory)
 
 

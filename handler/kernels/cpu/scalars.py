@@ -55,7 +55,7 @@ def claim(_: Any, counter: Any) -> Any:
 @intrinsic
 def keep_alive(_: Any, array: Any) -> Any:
     """A use of an array that is otherwise reached by its address alone, and so would be freed early."""
-    return types.void(array), lambda *_: None
+    return types.void(array), lambda context, *_: context.get_dummy_value()
 
 
 @intrinsic

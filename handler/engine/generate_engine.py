@@ -1,0 +1,138 @@
+"""Models that the paged engine cannot run go through transformers' `generate`, in padded groups."""
+
+import threading
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ..adapters.bank import AdapterBank
+from .sampling import Choice, Draw, sample
+from .sequence import Sequence
+
+# Arrivals wait this many steps for company, unless nothing is running.
+_GATHERING_STEPS = 16
+_MAX_PADDED_TOKENS = 8192
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class Generation:
+    """One call of `generate`, advanced a token at a time. It has a thread only because it cannot yield."""
+
+    def __init__(self, model: Any, prompts: list[list[int]], max_tokens: int) -> None:
+        self._tokens: SimpleQueue[list[int] | None] = SimpleQueue()
+        self._logits: SimpleQueue[Tensor | Exception] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, args=(model, prompts, max_tokens), daemon=True)
+
+    def advance(self, tokens: list[int] | None = None) -> Tensor:
+        """Each row's next logits. From the second call on, `tokens` is what was chosen from the last."""
+        if tokens is None:
+            self._thread.start()
+        else:
+            self._tokens.put(tokens)
+        if isinstance(logits := self._logits.get(), Exception):
+            raise logits
+        return logits
+
+    def close(self) -> None:
+        self._tokens.put(None)
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _run(self, model: Any, prompts: list[list[int]], max_tokens: int) -> None:
+        width = max(map(len, prompts))
+        try:
+            ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+            mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+            model.generate(
+                input_ids=torch.tensor(ids, device=model.device),
+                attention_mask=torch.tensor(mask, device=model.device),
+                max_new_tokens=max_tokens,
+                logits_processor=[self._hand_over],
+            )
+        except Exception as error:
+            self._logits.put(error)
+
+    def _hand_over(self, _: Tensor, logits: Tensor) -> Tensor:
+        self._logits.put(logits)
+        if (tokens := self._tokens.get()) is None:
+            raise _Cancelled
+        return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=logits.device)[:, None], 1)
+
+
+def leave_choices_to_marula(model: Any) -> None:
+    """With no stop token and no rule of its own, `generate` only runs the model."""
+    model.generation_config = GenerationConfig(use_cache=True, do_sample=False)
+
+
+class GenerateEngine:
+    """`batches` says whether padding leaves this model's answers alone."""
+
+    def __init__(self, model: Any, bank: AdapterBank, context_length: int, batches: bool) -> None:
+        self.context_length = context_length
+        self._model, self._bank, self._batches = model, bank, batches
+        self._waiting: list[Sequence] = []
+        self._waited = 0
+        self._groups: dict[Generation, list[Sequence]] = {}
+        self._live: dict[Sequence, Generation] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        generation = self._live.pop(sequence, None)
+        if generation is None:
+            self._waiting.remove(sequence)
+        elif self._live.keys().isdisjoint(self._groups[generation]):
+            del self._groups[generation]
+            generation.close()
+
+    def update_adapters(self) -> None:
+        """The bank's hooks are all that it needs."""
+
+    def stats(self) -> dict[str, float]:
+        return {}
+
+    def step(self) -> list[tuple[Sequence, list[Choice]]]:
+        self._waited = self._waited + 1 if self._waiting else 0
+        if self._waiting and (not self._groups or not self._batches or self._waited >= _GATHERING_STEPS):
+            self._start_group()
+        return [each for generation in self._groups for each in self._advance(generation)]
+
+    def _start_group(self) -> None:
+        group = [self._waiting.pop(0)]
+        while self._waiting and self._may_share([*group, self._waiting[0]]):
+            group.append(self._waiting.pop(0))
+        prompts = [list(sequence.tokens) for sequence in group]
+        generation = Generation(self._model, prompts, max(sequence.max_tokens for sequence in group))
+        self._groups[generation] = group
+        self._live |= dict.fromkeys(group, generation)
+
+    def _may_share(self, group: list[Sequence]) -> bool:
+        """A finished row runs on to the group's end, so it too must stay within the context."""
+        width = max(each.prompt_length for each in group)
+        return (
+            self._batches
+            and all(each.adapter is None or each.adapter.mixes_when_padded for each in group)
+            and width + max(each.max_tokens for each in group) <= self.context_length
+            and width * len(group) <= _MAX_PADDED_TOKENS
+        )
+
+    def _advance(self, generation: Generation) -> list[tuple[Sequence, list[Choice]]]:
+        group = self._groups[generation]
+        live = {row: sequence for row, sequence in enumerate(group) if sequence in self._live}
+        started = any(len(sequence.tokens) > sequence.prompt_length for sequence in live.values())
+        tokens = [live[row].tokens[-1] if row in live else 0 for row in range(len(group))]
+        with self._bank.route((each.adapter if row in live else None, 1) for row, each in enumerate(group)):
+            logits = generation.advance(tokens if started else None)
+        draws = [Draw(each.sampling, each.tokens, each.prompt_length) for each in live.values()]
+        choices = sample(logits[list(live)], draws)
+        for sequence, choice in zip(live.values(), choices, strict=True):
+            if choice.token is not None:
+                sequence.tokens.append(choice.token)
+        return [(sequence, [choice]) for sequence, choice in zip(live.values(), choices, strict=True)]

@@ -1,0 +1,65 @@
+"""How large the KV cache and the steps are on this device."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from ..devices import free_memory, runs_bfloat16_natively
+from ..errors import UsageError
+from ..kernels.interface import BLOCK
+from .paged_model import PagedModel
+
+# The share of free memory that the cache may take. The rest is for activations, adapters and other processes.
+_SHARE_OF_FREE = {"cpu": 0.6, "cuda": 0.85, "mps": 0.3}
+_GPU_WORKSPACE = 1 << 30
+# Cached prefixes are memory that a CPU's cache would otherwise not touch, so there they are bounded.
+_IDLE_BYTES, _IDLE_TOKENS = 1 << 30, 32768
+
+
+@dataclass(frozen=True)
+class Sizes:
+    context_length: int
+    blocks: int
+    block_bytes: int
+    idle_blocks: int
+    step_tokens: int
+    idle_step_tokens: int
+    # Up to this many rows, a step costs little more than reading the weights.
+    cheap_rows: int
+    max_draft: int
+
+
+def choose_sizes(
+    model: PagedModel, context_length: int, sequences: int, cache_bytes: int | None, speculation: bool
+) -> Sizes:
+    on_device: Counter[torch.device] = Counter()
+    for layer in model.layers:
+        on_device[layer.device] += model.backend.block_bytes(layer)
+    block_bytes, device = on_device.total(), model.layers[0].device
+    workspace = _GPU_WORKSPACE if device.type == "cuda" else 0
+    fitting = min(
+        int(max(free := free_memory(each) * _SHARE_OF_FREE[each.type], 0) - min(workspace, free / 2)) // size
+        for each, size in on_device.items()
+    )
+    idle = min(_IDLE_BYTES // block_bytes, _IDLE_TOKENS // BLOCK)
+    useful = sequences * -(-context_length // BLOCK) + idle
+    blocks = min(useful, fitting if cache_bytes is None else cache_bytes // block_bytes)
+    if blocks < 1:
+        raise UsageError(
+            f"there is no room for the KV cache, one block of which takes {block_bytes:,} bytes; "
+            "raise MARULA_KV_CACHE_SIZE, or use a larger machine or a smaller precision"
+        )
+    context_length = min(context_length, blocks * BLOCK)
+    if device.type == "cuda":
+        steps, cheap_rows, max_draft, idle = (2048, 4096), 64, 7, blocks
+    else:
+        step = max(128, 32 * torch.get_num_threads())
+        steps, cheap_rows, max_draft = (
+            (step, max(512, step)),
+            24 if runs_bfloat16_natively(device) else 12,
+            15,
+        )
+    return Sizes(
+        context_length, blocks, block_bytes, idle, *steps, cheap_rows if speculation else 0, max_draft
+    )

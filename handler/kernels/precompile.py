@@ -1,0 +1,30 @@
+"""`python -m marula.kernels.precompile` fills Numba's cache for this CPU, so that no server has to."""
+
+import torch
+
+from .cpu import operations
+from .cpu.matrix import PanelMatrix
+from .interface import AttentionLayer, PackedBatch
+
+
+def precompile() -> None:
+    """Run each kernel once, in each of its forms."""
+    x, weight = torch.ones(1, 96), torch.arange(32.0 * 96).view(32, 96).sin()
+    for each in (weight, weight.half(), weight.bfloat16(), weight.bfloat16().float()):
+        PanelMatrix.of_floats(each, None)(x)
+    PanelMatrix.of_int8(weight, None)(x)
+    PanelMatrix.of_int4(weight.gt(0).byte(), torch.ones(32, 1), torch.ones(32, 1), 96, None)(x)
+
+    operations.add_and_norm(x, None, x[0], 1e-6)
+    operations.gate(x, "silu")
+    zero, one_row = torch.zeros(1, dtype=torch.int32), torch.tensor([[0, 0, 1]], dtype=torch.int32)
+    operations.add_low_rank(x, x, torch.zeros(1, 1, 5, dtype=torch.int64), one_row, 1)
+    for dtype in (torch.float32, torch.bfloat16):
+        layer = AttentionLayer(1, 1, 32, 1.0, 0, 0.0, dtype, x.device)
+        operations.allocate(layer, 1)
+        batch = PackedBatch(zero, zero, zero, zero[None], one_row, 1, None, None, None)
+        operations.attention(x, layer, batch, None)
+
+
+if __name__ == "__main__":
+    precompile()
