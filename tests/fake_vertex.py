@@ -91,7 +91,7 @@ class FakeVertex(Loopback):
         if image := re.fullmatch(f"/v2/{PROJECT}/marula/marula/(.+)", path):
             document, digest = _found(self.registry, image[1])
             return 200, document, {"Docker-Content-Digest": digest}
-        rest = re.fullmatch(f"/(?:v1|ui)/projects/(?:{PROJECT}|123456)/locations/{REGION}/(.+)", path)
+        rest = re.fullmatch(f"/v1/projects/(?:{PROJECT}|123456)/locations/{REGION}/(.+)", path)
         if not rest:
             raise Refused(403, f"Permission denied on resource {path}.")
         routes = {

@@ -83,7 +83,7 @@ def command(
     from ..vertex.variables import parse_variables
 
     variables = parse_variables(env or [])
-    flags = {"model": model, "task": task, "precision": precision, "quantization": quantization}
+    flags: Json = {"model": model, "task": task, "precision": precision, "quantization": quantization}
     flags |= {"trust_remote_code": trust_remote_code} | options.adapter_flags(adapter)
     # This shell's other variables are for servers on this machine, and must not leak into the cloud's.
     settings = load_settings(flags, environ=variables | options.fetching_environment())

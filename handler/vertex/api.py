@@ -8,6 +8,8 @@ from typing import Any
 
 import requests
 from google.api_core import exceptions, retry
+from google.auth.transport.requests import AuthorizedSession
+from google.protobuf.json_format import MessageToDict
 from rich.console import Console
 from rich.text import Text
 
@@ -20,15 +22,10 @@ CALL_SECONDS = 120
 WAIT_SECONDS = 3 * 3600
 LONGEST_POLL_SECONDS = 15
 
-_READ = {
-    "timeout": CALL_SECONDS,
-    "retry": retry.Retry(
-        retry.if_exception_type(
-            exceptions.ServerError, exceptions.TooManyRequests, requests.ConnectionError, requests.Timeout
-        ),
-        timeout=CALL_SECONDS,
-    ),
-}
+_PASSING = (exceptions.ServerError, exceptions.TooManyRequests, requests.ConnectionError, requests.Timeout)
+_RETRY = retry.Retry(retry.if_exception_type(*_PASSING), timeout=CALL_SECONDS)
+# For the calls that are safe to repeat.
+_REPEATED = {"timeout": CALL_SECONDS, "retry": _RETRY}
 
 
 class VertexError(MarulaError):
@@ -57,20 +54,22 @@ class Vertex:
         self._sdk = import_extra("google.cloud.aiplatform_v1", "google-cloud-aiplatform", "Vertex AI")
         self.name = name
         self._console = console
-        url = api_url(name.region)
+        self._url = api_url(name.region)
         with explained_failures():
-            connection = {
-                "credentials": credentials_for(url),
-                "transport": "rest",
-                "client_options": {"api_endpoint": url},
-            }
+            credentials = credentials_for(self._url)
+        self._session = AuthorizedSession(credentials)
+        connection = {
+            "credentials": credentials,
+            "transport": "rest",
+            "client_options": {"api_endpoint": self._url},
+        }
         self._endpoints = self._sdk.EndpointServiceClient(**connection)
         self._models = self._sdk.ModelServiceClient(**connection)
 
     def endpoint(self) -> Json | None:
         with calling(f"Reading {self.name}"):
             try:
-                return _to_json(self._endpoints.get_endpoint(name=str(self.name), **_READ))
+                return _to_json(self._endpoints.get_endpoint(name=str(self.name), **_REPEATED))
             except exceptions.NotFound:
                 return None
 
@@ -84,20 +83,18 @@ class Vertex:
         """The models that carry all of these labels."""
         wanted = " AND ".join(f'labels.{key}="{value}"' for key, value in labels.items())
         with calling("Listing the models"):
-            pages = self._models.list_models({"parent": self.name.location, "filter": wanted}, **_READ)
+            pages = self._models.list_models({"parent": self.name.location, "filter": wanted}, **_REPEATED)
             return [_to_json(model) for model in pages]
 
     def wait_until_idle(self) -> None:
         """Let the operations of an earlier run end, so that its deployment is not made twice."""
-        request = {"name": str(self.name), "page_token": ""}
+        token = None
         with calling("Listing the endpoint's operations"):
-            while True:
-                page = self._endpoints.list_operations(request, **_READ)
-                for operation in page.operations:
-                    self._finish("Waiting for an earlier operation", self._endpoints, operation)
-                if not page.next_page_token:
-                    return
-                request["page_token"] = page.next_page_token
+            while token != "":
+                page = self._get(f"{self.name}/operations", pageToken=token)
+                for operation in page.get("operations", ()):
+                    self._finish("Waiting for an earlier operation", operation)
+                token = page.get("nextPageToken", "")
 
     def create_endpoint(self, endpoint: Json) -> None:
         request = {
@@ -116,14 +113,14 @@ class Vertex:
         self._run("Uploading the model", self._models, "upload_model", request)
 
     def deploy(self, deployment: Json, traffic: dict[str, int]) -> str:
-        """The new deployment's id. In `traffic`, "0" stands for it."""
+        """The new deployment's id. In `traffic`, "0" stands for it; an empty one leaves the split alone."""
         request = {
             "endpoint": str(self.name),
             "deployed_model": self._from_json("DeployedModel", deployment),
             "traffic_split": traffic,
         }
         done = self._run("Deploying the model", self._endpoints, "deploy_model", request)
-        return str(self._sdk.DeployModelResponse.deserialize(done.response.value).deployed_model.id)
+        return str(done["response"]["deployedModel"]["id"])
 
     def rescale(self, deployment: Json) -> None:
         fields = ("min_replica_count", "max_replica_count", "autoscaling_metric_specs")
@@ -140,7 +137,7 @@ class Vertex:
             "update_mask": {"paths": ["traffic_split"]},
         }
         with calling("Moving the traffic"):
-            self._endpoints.update_endpoint(request, **_READ)
+            self._endpoints.update_endpoint(request, **_REPEATED)
 
     def undeploy(self, deployment_id: str) -> None:
         """Only a deployment without traffic can go."""
@@ -156,37 +153,41 @@ class Vertex:
     def _from_json(self, kind: str, resource: Json) -> Any:
         return getattr(self._sdk, kind).from_json(json.dumps(resource))
 
-    def _run(self, step: str, client: Any, method: str, request: Json) -> Any:
+    def _run(self, step: str, client: Any, method: str, request: Json) -> Json:
         with calling(step):
             started = getattr(client, method)(request, timeout=CALL_SECONDS).operation
             self._console.print(f"{step}...")
-            done = self._finish(step, client, started)
-            if done.HasField("error"):
-                raise exceptions.GoogleAPICallError(done.error.message)
+            done = self._finish(step, MessageToDict(started))
+            if "error" in done:
+                raise exceptions.GoogleAPICallError(done["error"].get("message", "no cause was given"))
             return done
 
-    def _finish(self, step: str, client: Any, operation: Any) -> Any:
+    def _finish(self, step: str, operation: Json) -> Json:
         """Poll until the operation ends. The SDK's own wait shows nothing, and stops after 15 minutes."""
         started, stage = time.monotonic(), None
         with self._console.status(Text(step)) as status:
-            while not operation.done:
+            while not operation.get("done"):
                 waited = time.monotonic() - started
                 if waited > WAIT_SECONDS:
                     raise VertexError(f"{step} has not ended after {WAIT_SECONDS // 3600} hours")
                 status.update(Text(f"{step}: {int(waited) // 60} min {int(waited) % 60} s"))
                 time.sleep(min(waited / 4, LONGEST_POLL_SECONDS) + 0.02)
-                operation = client.get_operation({"name": operation.name}, **_READ)
-                if (current := self._stage_of(operation)) not in (None, stage):
+                operation = self._get(operation["name"])
+                if (current := operation.get("metadata", {}).get("deploymentStage")) not in (None, stage):
                     stage = current
-                    self._console.print(f"  {stage}")
+                    self._console.print(f"  {stage}".replace("_", " ").lower())
         return operation
 
-    def _stage_of(self, operation: Any) -> str | None:
-        metadata = self._sdk.DeployModelOperationMetadata.pb()()
-        if not operation.metadata.Unpack(metadata) or not metadata.deployment_stage:
-            return None
-        names = {stage.value: stage.name for stage in self._sdk.DeploymentStage}
-        return names.get(metadata.deployment_stage, "working").replace("_", " ").lower()
+    def _get(self, name: str, **query: str | None) -> Json:
+        """Reads operations by the documented route. The SDK would use one under /ui, which is not."""
+
+        def attempt() -> Json:
+            reply = self._session.get(f"{self._url}/v1/{name}", params=query, timeout=CALL_SECONDS)
+            if not reply.ok:
+                raise exceptions.from_http_response(reply)
+            return dict(reply.json())
+
+        return dict(_RETRY(attempt)())
 
 
 def _to_json(resource: Any) -> Json:

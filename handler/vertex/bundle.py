@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 
 from ..archive.inspection import facts_of
-from ..archive.read import archive_settings, is_archive, open_archive
+from ..archive.read import archive_settings, open_archive
 from ..errors import ModelError, UsageError
 from ..messages import Json
 from ..settings import DEFAULT_ADAPTER, Settings, load_settings, variables_of
@@ -18,6 +18,7 @@ from ..weights.checks import check_source
 from ..weights.configs import ADAPTER_CONFIG, model_config, source_config
 from ..weights.facts import Facts, read_facts
 from ..weights.kind import task_of
+from ..worker.startup import archive_location
 
 # Vertex AI expands this to its own copy of the staged files, which the container needs no account to read.
 _ARTIFACTS = "$(AIP_STORAGE_URI)"
@@ -48,8 +49,8 @@ class Bundle:
 
 def read_bundle(settings: Settings, stage_public: bool = False) -> Bundle:
     """Check all that can be checked without loading the model. A model's weights are not downloaded."""
-    uri = str(settings.model)
-    if is_archive(uri):
+    if uri := archive_location(settings):
+        settings = settings.model_copy(update={"model": uri})
         served, facts = facts_of(settings)
         inside = all(
             each.startswith(f"{uri}/") for each in (str(served.model), *served.named_adapters.values())

@@ -49,6 +49,8 @@ class EndpointName:
     def parse(cls, endpoint: str, project: str | None = None, region: str | None = None) -> "EndpointName":
         """From a full resource name, or from an id with its project and region."""
         if path := _ENDPOINT_PATH.fullmatch(endpoint.strip()):
+            if region and region.strip().lower() != path[2]:
+                raise UsageError(f"the endpoint is in {path[2]}, which contradicts --region {region}")
             return cls(*path.groups())
         if not (project and region):
             raise UsageError(

@@ -26,12 +26,12 @@ def resource_id(name: str) -> str:
     return name.rpartition("/")[2].partition("@")[0]
 
 
-def is_marula_endpoint(resource: Json, endpoint: EndpointName) -> bool:
+def is_labelled(resource: Json, endpoint: EndpointName) -> bool:
     return labels_of(endpoint).items() <= resource.get("labels", {}).items()
 
 
-def is_marula_model(model: Json) -> bool:
-    return bool(_MODEL_ID.fullmatch(resource_id(model["name"])))
+def is_marula_model(model: Json, endpoint: EndpointName) -> bool:
+    return is_labelled(model, endpoint) and bool(_MODEL_ID.fullmatch(resource_id(model["name"])))
 
 
 def is_marula_deployment(deployment: Json) -> bool:

@@ -6,8 +6,8 @@ from ..errors import UsageError
 from . import staging
 from .api import Vertex
 from .ownership import (
+    is_labelled,
     is_marula_deployment,
-    is_marula_endpoint,
     is_marula_model,
     labels_of,
     resource_id,
@@ -45,7 +45,7 @@ def plan_removal(vertex: Vertex, only: str | None = None) -> Removal:
             )
         return Removal(deployments=[only])
 
-    models = [model for model in vertex.models(labels_of(name)) if is_marula_model(model)]
+    models = [model for model in vertex.models(labels_of(name)) if is_marula_model(model, name)]
     if endpoint is None and not models:
         raise UsageError(f"there is no endpoint {name}; `gcloud ai endpoints list` shows the region's")
     removal = Removal(deployments=ours)
@@ -64,7 +64,7 @@ def plan_removal(vertex: Vertex, only: str | None = None) -> Removal:
     removal.staged = sorted(filter(None, staged))
 
     if endpoint is not None:
-        if not is_marula_endpoint(endpoint, name):
+        if not is_labelled(endpoint, name):
             removal.kept.append(f"{name}: Marula did not make it")
         elif foreign:
             removal.kept.append(f"{name}: other deployments use it")

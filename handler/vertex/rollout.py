@@ -104,8 +104,8 @@ class Rollout:
             "A deployment that Vertex AI goes on with costs money; the next run waits for it.",
         ]
         # Beside others it starts with no traffic, so a run that is killed here leaves them as they are.
-        before = others(self._vertex.traffic())
-        deployment = self._vertex.deploy(plan.deployment_resource, before | {"0": 0 if before else 100})
+        traffic = {} if others(self._vertex.traffic()) else {"0": 100}
+        deployment = self._vertex.deploy(plan.deployment_resource, traffic)
         self._notes = []
         return deployment, True
 
@@ -141,7 +141,7 @@ class Rollout:
     def _test(self, deployment: str, share: int) -> object:
         """The deployment's answer. A request cannot pick one, so a canary's takes several tries."""
         # Enough that a sound canary is missed once in a million runs.
-        tries = 1 if share == 100 else math.ceil(math.log(1e-6) / math.log(1 - share / 100))
+        misses = 0 if share == 100 else math.ceil(math.log(1e-6) / math.log(1 - share / 100))
         deadline = time.monotonic() + SETTLE_SECONDS
         client = None
         while True:
@@ -152,18 +152,20 @@ class Rollout:
             except MarulaError as error:
                 cause = str(error)
             else:
-                cause = failure_of(reply) if not reply.ok else "only other deployments answered"
+                cause = "only other deployments answered" if reply.ok else failure_of(reply)
                 answered_by = reply.headers.get(_ANSWERED_BY)
-                if answered_by == deployment or (answered_by is None and share == 100):
-                    if reply.ok:
-                        return _first_prediction(reply.content)
-                    if answered_by and reply.status_code not in (429, 502, 503, 504):
-                        raise VertexError(f"the test request failed: {cause}")
-            tries -= 1
-            if tries <= 0:
-                if time.monotonic() > deadline:
-                    raise VertexError(f"the test request failed: {cause}")
-                time.sleep(RETRY_SECONDS)
+                is_ours = answered_by == deployment or (answered_by is None and share == 100)
+                if is_ours and reply.ok:
+                    return _first_prediction(reply.content)
+                if answered_by == deployment and reply.status_code not in (429, 502, 503, 504):
+                    break
+                if not is_ours and misses:
+                    misses -= 1
+                    continue
+            if time.monotonic() > deadline:
+                break
+            time.sleep(RETRY_SECONDS)
+        raise VertexError(f"the test request failed: {cause}")
 
     def _retire(self) -> None:
         outcome = self._outcome

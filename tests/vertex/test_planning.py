@@ -89,7 +89,8 @@ def test_an_archive(deploy, marula, vertex, gcs, tiny_llama, tmp_path, kind):
     model = (gcs.put_folder("gs://models/llama", tiny_llama), "--thin") if kind == "thin" else (tiny_llama,)
     assert marula("pack", *model, "-o", mar, "--max-model-len", 64).code == 0
 
-    ran = deploy(gcs.put("gs://models/llama.mar", mar.read_bytes()) if kind == "in a bucket" else mar)
+    gcs.put("gs://models/store/llama.mar", mar.read_bytes())
+    ran = deploy("gs://models/store" if kind == "in a bucket" else mar)
 
     assert ran.code == 0, ran.err
     arguments, files = staged(vertex, gcs)
@@ -194,6 +195,7 @@ def test_sound_adapters_pass_the_rehearsal(tiny_llama, tmp_path, options):
         (("--image", f"{REPOSITORY}:arm"), "not an x86-64 image"),
         (("--image", f"{REPOSITORY}:other"), "not a Marula image"),
         (("--endpoint", "My Model"), "cannot name an endpoint"),
+        (("--endpoint", "projects/p/locations/europe-west4/endpoints/1"), "contradicts --region"),
         (("--region", "us-central1-a"), "is not a region"),
         (("--min-replicas", 3, "--max-replicas", 2), "is below"),
         (("--bucket", "my-bucket"), "must look like gs://"),

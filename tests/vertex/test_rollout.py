@@ -3,6 +3,8 @@
 import os
 import shutil
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -87,7 +89,7 @@ def test_redeployment_takes_over_and_retires_the_old(deploy, vertex, gcs, tiny_l
 
     new = outcome["deployment"]
     assert (deployed(vertex), outcome["retired"]) == ([new], [old])
-    assert vertex.splits == [{old: 100}, {old: 100, new: 0}, {new: 100}]
+    assert vertex.splits == [{old: 100}, {new: 100}]
     assert bool(gcs.uploads) == (change == "weights")
     assert len(vertex.models) == (1 if change == "machine" else 2)
 
@@ -201,12 +203,12 @@ def test_failed_retirement_keeps_the_new_deployment(deploy, vertex, tiny_llama):
 
 
 def test_an_interrupted_run_is_taken_up_without_a_second_deployment(deploy, vertex, tiny_llama, monkeypatch):
-    def interrupt(self, operation):
-        if operation.HasField("metadata"):
+    def interrupt(seconds):
+        if "deploy_model" in vertex.changes:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(api.Vertex, "_stage_of", interrupt)
+        patch.setattr(api, "time", SimpleNamespace(monotonic=time.monotonic, sleep=interrupt))
         ran = deploy(tiny_llama)
     assert (ran.code, deployed(vertex)) == (1, [])
     assert "goes on" in ran.err
