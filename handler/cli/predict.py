@@ -93,7 +93,7 @@ def _call_server(url: str, body: Json) -> requests.Response:
 def _events(response: requests.Response) -> Iterator[Json]:
     """A stream's events. A plain reply is one event."""
     if response.headers.get("Content-Type", "").startswith("text/event-stream"):
-        for line in response.iter_lines(chunk_size=None):
+        for line in response.iter_lines(chunk_size=2**20):
             if line.startswith(b"data: {"):
                 yield json.loads(line.removeprefix(b"data: "))
     elif isinstance(reply := response.json(), dict):

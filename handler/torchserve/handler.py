@@ -78,14 +78,14 @@ class MarulaHandler(BaseHandler):
         for left in self._responses.keys() - set(ids):
             del self._responses[left]
             self.service.take(Order(left, ABORT))
-        for index, request_id in enumerate(ids):
-            if request_id not in self._responses:
-                self._responses[request_id] = _Response()
-                if self._link and self._link.flags is not None:
-                    self._take_orders(self._responses[request_id], data[index]["body"])
-                else:
-                    self._take_request(request_id, _route_of(context, index), data[index])
-        self._run()
+        new = {index: request_id for index, request_id in enumerate(ids) if request_id not in self._responses}
+        for index, request_id in new.items():
+            self._responses[request_id] = _Response()
+            if self._link and self._link.flags is not None:
+                self._take_orders(self._responses[request_id], data[index]["body"])
+            else:
+                self._take_request(request_id, _route_of(context, index), data[index])
+        self._run(eager=bool(new))
         context.stopping_criteria = {}
         return [self._send(context, index, request_id) for index, request_id in enumerate(ids)]
 
@@ -117,14 +117,14 @@ class MarulaHandler(BaseHandler):
             else:
                 self._responses[piece.id].add(piece)
 
-    def _run(self) -> None:
-        """Step until the turn is over, or a client has a first or a last piece to get."""
+    def _run(self, eager: bool) -> None:
+        """Step until the turn is over or a reply ends. With `eager`, any piece may be a first token."""
         deadline = time.monotonic() + TURN_SECONDS
         backlog = any(len(response.unsent) > CHUNK_BYTES for response in self._responses.values())
         while self.service.busy and not backlog:
             pieces = self.service.step()
             self._deliver(pieces)
-            if time.monotonic() >= deadline or any(piece.last for piece in pieces):
+            if time.monotonic() >= deadline or any(eager or piece.last for piece in pieces):
                 break
         if self._carrier and not self.service.busy and len(self._carrier.unsent) <= CHUNK_BYTES:
             self._carrier.complete = True

@@ -77,7 +77,8 @@ class TorchServe(WorkerProcess):
         self.url = f"http://127.0.0.1:{self._port}/predictions/{_MODEL_NAME}"
         # What a request to `url` must carry. It is known once the server is ready.
         self.headers: dict[str, str] = {}
-        super().__init__(flags, environ)
+        # In the C locale, Java spoils the accents in the paths and variables that it hands the worker.
+        super().__init__(flags, {**environ, "LC_ALL": "C.UTF-8"} if sys.platform == "linux" else environ)
 
     def prepare(self) -> list[str]:
         if self._java is None:
