@@ -20,6 +20,7 @@ from marula.worker.frames import Order
 
 BACKENDS = [pytest.param("torchserve", marks=pytest.mark.torchserve), "embedded"]
 PATIENCE = 300
+MARULA = Path(sys.executable).with_name("marula")
 
 
 def wait_for(condition, what, seconds=PATIENCE):
@@ -138,16 +139,16 @@ class Server:
         return found
 
     def worker(self):
-        return self.descendant("model_service_worker" if "TorchServe\n" in self.log else "worker.embedded")
+        return self.descendant("model_service_worker" if "end: TorchServe" in self.log else "worker.embedded")
 
 
 @contextlib.contextmanager
-def serve(*arguments, env=None, wait=True, cwd=None, program=(sys.executable, "-m", "marula")):
+def serve(*arguments, env=None, wait=True, cwd=None, program=MARULA):
     """Run `marula serve ARGUMENTS` on a free port. Without `wait`, only the port is waited for."""
     env = {"MARULA_DRAIN_TIMEOUT": 2} | (env or {})
     port = () if "AIP_HTTP_PORT" in env else ("--port", 0)
     with tempfile.TemporaryDirectory(prefix="s") as folder:
-        server = Server([*program, "serve", *port, *arguments], Path(folder), env, cwd)
+        server = Server([program, "serve", *port, *arguments], Path(folder), env, cwd)
         try:
             found = server.wait_until(
                 lambda: re.search(r"Listening on \S+:(\d+);", server.log), "it listened"
@@ -184,7 +185,7 @@ def stock_torchserve(model, name="model", env=None):
         try:
             outcome = re.compile("-> WORKER_MODEL_LOADED|-> WORKER_STOPPED|Failed to load model")
             found = server.wait_until(lambda: outcome.search(server.log), "the model loaded")
-            assert "LOADED" in found[0], server.log
+            assert "LOADED" in found[0], server.log[-5000:]
             server.wait_until(lambda: server.answers("/ping"), "it listened")
             yield server
         finally:
