@@ -83,8 +83,8 @@ class _Update:
         self.gain: torch.Tensor | None = None
         if "magnitude" in layer:
             # DoRA gives each row of the summed weight a trained length, and leaves the bias as it is.
-            weight = base.dense_weight(module).float().cpu().flatten(1)
-            weight = weight + layer["b"].flatten(1) @ layer["a"].flatten(1)
+            weight = module.weight if isinstance(module, nn.Conv2d) else base.dense_weight(module)
+            weight = weight.float().cpu().flatten(1) + layer["b"].flatten(1) @ layer["a"].flatten(1)
             gain = layer["magnitude"].flatten() / weight.norm(dim=1)
             bias = 0 if module.bias is None else module.bias.float().cpu()
             per_channel = (-1, 1, 1) if isinstance(module, nn.Conv2d) else (-1,)

@@ -101,6 +101,9 @@ def _load_pipeline(spec: ModelSpec) -> Any:
             **_load_parts(index, spec),
         )
     pipeline.set_progress_bar_config(disable=True)
+    if spec.device.type == "cpu" and isinstance(getattr(pipeline, "vae", None), diffusers.AutoencoderKL):
+        # oneDNN then decodes without reordering each large activation.
+        pipeline.vae.to(memory_format=torch.channels_last)
     return pipeline.to(spec.device)
 
 

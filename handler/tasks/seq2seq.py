@@ -18,6 +18,7 @@ from ..messages import Event, Json
 from .base import Job, ModelSpec, Task
 from .loading import load_model, load_tokenizer
 from .seq2seq_decoders import SharedDecoder, SoloDecoder, agree, encode
+from .seq2seq_fusion import fuse_t5_modules
 from .seq2seq_layout import layout_of
 from .seq2seq_requests import MAX_BEAMS, Reader, Seq2SeqOptions, Work
 
@@ -43,6 +44,7 @@ class Seq2Seq(Task):
         if languages := self._reader.languages.names:
             vars(self)["warm_up_instance"] = self.warm_up_instance | {"target_lang": languages[0]}
         pack_linears(model)
+        fuse_t5_modules(model)
         self._bank = AdapterBank(model)
         self._solo = SoloDecoder(model, self._bank)
         self._slots, self._shared = self._plan_decoding()

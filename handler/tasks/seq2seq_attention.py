@@ -12,10 +12,10 @@ from numba import prange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..kernels.cpu.scalars import claim, exp
+from ..kernels.cpu.scalars import claim, exp, floats, larger
 from ..kernels.cpu.target import kernel, routine, thread_count
 
-_NO_BIAS = np.zeros((0, 1), np.float32)
+_NEGLIGIBLE = np.float32(1e-20)
 
 
 class SlotLists:
@@ -26,26 +26,18 @@ class SlotLists:
         self.bounds = np.cumsum([0, *map(len, rows)])
 
     def attend(self, query: Tensor, pool: Tensor, scale: float, bias: Tensor | None) -> Tensor:
-        """`query` is [rows, heads, size], and `pool` is [slots, 2, heads, size].
+        """`query` is [rows, heads, size]. `pool` is [slots, 2, heads, size], and float32 on a CPU.
 
         `bias[head, d]` is added to the score of the key d places back. Its last column holds for all beyond.
         """
         if self.device.type != "cpu":
             return self.attend_padded(query, pool, scale, bias)
-        queries = query.float().contiguous().numpy()
-        out = np.empty_like(queries)
-        by_distance = _NO_BIAS if bias is None else bias.numpy()
-        _attend(
-            queries,
-            pool.numpy(),
-            self.slots,
-            self.bounds,
-            np.float32(scale),
-            by_distance,
-            out,
-            thread_count(),
-        )
-        return torch.from_numpy(out).to(query.dtype)
+        queries = query.float().contiguous()
+        out = torch.empty_like(queries)
+        addresses = tuple(0 if each is None else each.data_ptr() for each in (queries, pool, out, bias))
+        sizes = (*queries.shape[1:], 0 if bias is None else bias.shape[1])
+        _attend(addresses, sizes, self.slots, self.bounds, scale, thread_count())
+        return out.to(query.dtype)
 
     def attend_padded(self, query: Tensor, pool: Tensor, scale: float, bias: Tensor | None) -> Tensor:
         slots, distances, mask = self._padded
@@ -67,45 +59,61 @@ class SlotLists:
 
 
 @routine
-def _attend_row(query: Any, pool: Any, slots: Any, scale: Any, bias: Any, out: Any) -> None:
-    heads, size = query.shape
-    count = len(slots)
-    scores = np.empty((heads, count), np.float32)
+def _dot(left: Any, right: Any, size: int) -> Any:
+    total = np.float32(0)
+    for index in range(size):
+        total += left[index] * right[index]
+    return total
+
+
+@routine
+def _add_scaled(target: Any, source: Any, factor: Any, size: int) -> None:
+    for index in range(size):
+        target[index] += factor * source[index]
+
+
+@routine
+def _softmax(scores: Any, count: int) -> None:
+    peak, total = scores[0], np.float32(0)
+    for index in range(count):
+        peak = larger(peak, scores[index])
+    for index in range(count):
+        scores[index] = exp(scores[index] - peak)
+        total += scores[index]
+    for index in range(count):
+        # A denormal weight would make the weighted sum crawl.
+        scores[index] = np.float32(0) if scores[index] < _NEGLIGIBLE else scores[index] / total
+
+
+@routine
+def _attend_row(addresses: Any, sizes: Any, row: int, slots: Any, scale: Any) -> None:
+    (queries, pool, outs, bias), (heads, size, distances), count = addresses, sizes, len(slots)
+    row_bytes = 4 * heads * size
+    query, out = queries + row * row_bytes, outs + row * row_bytes
+    scores = np.empty(heads * count, np.float32)
     for place in range(count):
-        keys = pool[slots[place], 0]
+        keys = pool + 2 * row_bytes * slots[place]
         for head in range(heads):
-            product = np.float32(0)
-            for k in range(size):
-                product += query[head, k] * keys[head, k]
-            scores[head, place] = product * scale
+            score = scale * _dot(floats(query + 4 * size * head), floats(keys + 4 * size * head), size)
+            if bias:
+                score += floats(bias)[head * distances + min(count - 1 - place, distances - 1)]
+            scores[head * count + place] = score
     for head in range(heads):
-        if len(bias):
-            for place in range(count):
-                scores[head, place] += bias[head, min(count - 1 - place, bias.shape[1] - 1)]
-        highest, total = scores[head].max(), np.float32(0)
-        for place in range(count):
-            scores[head, place] = exp(scores[head, place] - highest)
-            total += scores[head, place]
-        for place in range(count):
-            # A denormal weight would make the sums below crawl.
-            scores[head, place] = 0 if scores[head, place] < 1e-20 else scores[head, place] / total
-        for k in range(size):
-            out[head, k] = 0
+        _softmax(floats(np.int64(scores.ctypes.data) + 4 * head * count), count)
+    for index in range(heads * size):
+        floats(out)[index] = 0
     for place in range(count):
-        values = pool[slots[place], 1]
+        values = pool + 2 * row_bytes * slots[place] + row_bytes
         for head in range(heads):
-            weight = scores[head, place]
-            for k in range(size):
-                out[head, k] += weight * values[head, k]
+            weight = scores[head * count + place]
+            _add_scaled(floats(out + 4 * size * head), floats(values + 4 * size * head), weight, size)
 
 
 @kernel
-def _attend(
-    queries: Any, pool: Any, slots: Any, bounds: Any, scale: Any, bias: Any, out: Any, threads: int
-) -> None:
+def _attend(addresses: Any, sizes: Any, slots: Any, bounds: Any, scale: float, threads: int) -> None:
     counter = np.zeros(1, np.int64)
     for _ in prange(threads):
         row = claim(counter)
-        while row < len(queries):
-            _attend_row(queries[row], pool, slots[bounds[row] : bounds[row + 1]], scale, bias, out[row])
+        while row < len(bounds) - 1:
+            _attend_row(addresses, sizes, row, slots[bounds[row] : bounds[row + 1]], np.float32(scale))
             row = claim(counter)

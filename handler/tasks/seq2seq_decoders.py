@@ -98,8 +98,8 @@ class SharedDecoder:
         self, layout: Layout, bank: AdapterBank, slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.layout, self.bank, self.device = layout, bank, device
-        # On a CPU, pages are committed only when written, and freed slots are used again first.
         slots = max(slots, 2 * _TRIAL_TOKENS)
+        # On a CPU, pages are committed only when written, and freed slots are used again first.
         shape = (len(layout.layers), slots, 2, layout.heads, layout.head_size)
         self._pool = (
             reserve(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
@@ -114,7 +114,7 @@ class SharedDecoder:
         places = torch.from_numpy(slots).to(self.device)
         with self.bank.route([(job.adapter, len(encoding))]):
             for layer, pool in zip(self.layout.layers, self._pool, strict=True):
-                self._store(layer.cross, encoding, pool, places)
+                pool.flatten(1).index_copy_(0, places, layer.project_source(encoding).to(pool.dtype))
 
     def release(self, job: Rows) -> None:
         if state := self._states.pop(job, None):
@@ -132,9 +132,7 @@ class SharedDecoder:
         cross = SlotLists([state.source for state in states for _ in state.past], self.device)
         newest = torch.from_numpy(own.slots[own.bounds[1:] - 1]).to(self.device)
         rows = [row for job in jobs for row in job.tokens]
-        tokens, positions = torch.tensor([[row[-1] for row in rows], [len(row) - 1 for row in rows]]).to(
-            self.device
-        )
+        tokens, positions = torch.tensor([(row[-1], len(row) - 1) for row in rows], device=self.device).T
         with self.bank.route([(job.adapter, len(job.tokens)) for job in jobs]):
             hidden = self.layout.embed(tokens, positions)
             for layer, pool in zip(self.layout.layers, self._pool, strict=True):
@@ -160,14 +158,10 @@ class SharedDecoder:
         slots: SlotLists,
         newest: Tensor | None = None,
     ) -> Tensor:
+        parts = attention.project(hidden).view(len(hidden), -1, *pool.shape[2:])
         if newest is not None:
-            self._store(attention, hidden, pool, newest)
-        query = attention.query(hidden).view(len(hidden), self.layout.heads, -1)
-        return attention.output(slots.attend(query, pool, attention.scale, attention.bias).flatten(1))
-
-    def _store(self, attention: Attention, hidden: Tensor, pool: Tensor, places: Tensor) -> None:
-        pair = torch.cat([attention.key(hidden), attention.value(hidden)], dim=1)
-        pool.flatten(1).index_copy_(0, places, pair.to(pool.dtype))
+            pool.index_copy_(0, newest, parts[:, 1:].to(pool.dtype))
+        return attention.output(slots.attend(parts[:, 0], pool, attention.scale, attention.bias).flatten(1))
 
 
 def agree(shared: SharedDecoder, solo: SoloDecoder) -> bool:

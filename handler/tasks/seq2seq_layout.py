@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .seq2seq_fusion import joined
+
 Function = Callable[[Tensor], Tensor]
 
 _T5_FAMILY = ("t5", "mt5", "umt5")
@@ -18,9 +20,8 @@ _BART_FAMILY = {"bart": False, "marian": False, "mbart": True, "m2m_100": True, 
 @dataclass(frozen=True)
 class Attention:
     norm: Function
-    query: Function
-    key: Function
-    value: Function
+    # The query. In self-attention, the key and the value come beside it.
+    project: Function
     output: Function
     scale: float
     # T5's score for each head and distance.
@@ -31,6 +32,8 @@ class Attention:
 class Layer:
     own: Attention
     cross: Attention
+    # The keys and values of the encoder's output, side by side.
+    project_source: Function
     norm: Function
     feed_forward: Function
 
@@ -68,8 +71,9 @@ def _t5_layout(model: Any) -> Layout:
             bias = bias.flip(1).float().contiguous()
         layers.append(
             Layer(
-                Attention(own.layer_norm, first.q, first.k, first.v, first.o, 1, bias),
-                Attention(cross.layer_norm, second.q, second.k, second.v, second.o, 1),
+                Attention(own.layer_norm, joined(first.q, first.k, first.v), first.o, 1, bias),
+                Attention(cross.layer_norm, second.q, second.o, 1),
+                joined(second.k, second.v),
                 last.layer_norm,
                 last.DenseReluDense,
             )
@@ -91,9 +95,6 @@ def _t5_layout(model: Any) -> Layout:
 def _bart_layout(model: Any) -> Layout:
     decoder = model.get_decoder()
 
-    def attention(norm: Function, module: Any) -> Attention:
-        return Attention(norm, module.q_proj, module.k_proj, module.v_proj, module.out_proj, module.scaling)
-
     def feed_forward(layer: Any, hidden: Tensor) -> Tensor:
         return layer.fc2(layer.activation_fn(layer.fc1(hidden)))
 
@@ -101,18 +102,21 @@ def _bart_layout(model: Any) -> Layout:
         scores = model.lm_head(decoder.layer_norm(hidden) if hasattr(decoder, "layer_norm") else hidden)
         return scores.add_(model.final_logits_bias) if hasattr(model, "final_logits_bias") else scores
 
-    layers = [
-        Layer(
-            attention(layer.self_attn_layer_norm, layer.self_attn),
-            attention(layer.encoder_attn_layer_norm, layer.encoder_attn),
-            layer.final_layer_norm,
-            partial(feed_forward, layer),
+    layers = []
+    for layer in decoder.layers:
+        own, cross = layer.self_attn, layer.encoder_attn
+        project = joined(own.q_proj, own.k_proj, own.v_proj)
+        layers.append(
+            Layer(
+                Attention(layer.self_attn_layer_norm, project, own.out_proj, own.scaling),
+                Attention(layer.encoder_attn_layer_norm, cross.q_proj, cross.out_proj, cross.scaling),
+                joined(cross.k_proj, cross.v_proj),
+                layer.final_layer_norm,
+                partial(feed_forward, layer),
+            )
         )
-        for layer in decoder.layers
-    ]
-    first = decoder.layers[0].self_attn
     norms_first = _BART_FAMILY[model.config.model_type]
-    return Layout(partial(_bart_embed, decoder), layers, logits, norms_first, first.num_heads, first.head_dim)
+    return Layout(partial(_bart_embed, decoder), layers, logits, norms_first, own.num_heads, own.head_dim)
 
 
 def _bart_embed(decoder: Any, tokens: Tensor, positions: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from marula.errors import BadRequest, MarulaError
+from marula.kernels.linear import PackedLinear
 from marula.messages import Request
 from marula.tasks.seq2seq_attention import SlotLists
 from tests import tiny, tiny_seq2seq
@@ -158,3 +159,11 @@ def test_the_cpu_kernel_and_the_padded_path_attend_as_the_formula_says(lengths, 
     slots = SlotLists(rows, torch.device("cpu"))
     for attend in (slots.attend, slots.attend_padded):
         torch.testing.assert_close(attend(query, pool, 0.5, bias if biased else None), torch.stack(expected))
+
+
+@pytest.mark.parametrize("kind", ["t5", "madlad"])
+def test_t5_looks_at_wo_without_unpacking_it(seq2seq_folder, monkeypatch, kind):
+    monkeypatch.setattr(PackedLinear, "dense_weight", lambda self: pytest.fail("a weight was unpacked"))
+    runtime = serve(seq2seq_folder(kind))
+    assert isinstance(runtime.task.model.encoder.block[0].layer[-1].DenseReluDense.wo, PackedLinear)
+    assert answers(runtime, PROMPTS[1:2], max_tokens=3, ignore_eos=True)[0][1] == 3
