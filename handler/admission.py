@@ -54,7 +54,7 @@ class Admission:
             self.waiting -= len(progress.waiting)
             for job in progress.running.values():
                 # A step that failed halfway may have dropped the job already.
-                with suppress(LookupError, ValueError):
+                with suppress(Exception):
                     self._task.remove(job)
                 self._retire(job)
 

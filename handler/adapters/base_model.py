@@ -87,3 +87,13 @@ class BaseModel:
         identity = torch.eye(module.in_features, dtype=self.model.dtype, device=self.device(module))
         columns = module.forward(identity).float()
         return (columns if module.bias is None else columns - module.bias).T
+
+    def holds(self, module: Any, attribute: str, tensor: Tensor) -> bool:
+        """Whether the module has these very values already. A linear weight is given as [out, in]."""
+        if attribute != "weight" or not is_linear(module):
+            return torch.equal(tensor, getattr(module, attribute).to(tensor))
+        # Unpacking a large head is slow, and its first column nearly always settles the matter.
+        first = torch.eye(1, tensor.shape[1]).to(tensor)
+        if module.bias is None and not torch.equal(module.forward(first)[0].to(tensor), tensor[:, 0]):
+            return False
+        return torch.equal(tensor, self.dense_weight(module).to(tensor))

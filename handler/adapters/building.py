@@ -28,6 +28,9 @@ class _Builder:
 
     def check_names(self) -> None:
         saved, base = self.saved, self.base
+        # An expert sees only some tokens, in its own order, so nothing tells whose rows they are.
+        if experts := [name for name in (*saved.lora, *saved.copies) if ".experts." in name]:
+            raise self.refuse(f"changes single experts, which needs marula export --merge: {some(experts)}")
         strays = [name for name in (*saved.lora, *saved.token_rows) if name not in base.modules]
         strays += [name for name in saved.base | saved.copies if name not in base.shapes]
         if strays:
@@ -66,11 +69,10 @@ class _Builder:
                 raise self.refuse(f"has {name} as {list(tensor.shape)}, but the model's is {list(shape)}")
             if attribute == "weight" and isinstance(self.base.skeleton.get_submodule(owner), Conv1D):
                 tensor = tensor.T
-            present = self.tensor_of(owner, attribute)
-            dtype = self.base.model.dtype if is_linear(module) else present.dtype
+            dtype = self.base.model.dtype if is_linear(module) else getattr(module, attribute).dtype
             tensor = tensor.to(self.base.device(module), dtype, copy=True)
             # PEFT often saves an embedding that training never changed.
-            if not torch.equal(tensor, present.to(tensor)):
+            if not self.base.holds(module, attribute, tensor):
                 self.own[owner][attribute] = tensor
 
     def take_token_rows(self) -> None:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ..errors import ModelError
+from ..storage.progress import abridge
 from .config import AdapterConfig
 
 Tensors = dict[str, torch.Tensor]
@@ -48,8 +49,7 @@ class SavedTensors:
 
 def some(names: Iterable[str]) -> str:
     """The first few names, for a message."""
-    names = list(names)
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return abridge(list(names), most=4)
 
 
 def read_tensors(folder: Path) -> Tensors:

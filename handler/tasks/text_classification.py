@@ -20,16 +20,11 @@ from .base import Job, ModelSpec, Options, Task
 from .classification.labels import Labels
 from .classification.padded import Text
 from .classification.runner import Runner
-from .loading import load_model, load_tokenizer
+from .loading import HEAD_MODULES, load_model, load_tokenizer
 
 MAX_CHARACTERS = 1_000_000
 # For a model that states no limit of its own.
 DEFAULT_CONTEXT = 8192
-# A pretrained base lacks these modules. An adapter must then bring them.
-_HEAD_MODULES = (
-    *("classifier", "pre_classifier", "score", "classification_head"),
-    *("pooler", "head", "sequence_summary", "logits_proj"),
-)
 _SAMPLES = (
     ("Good", "No"),
     ("A slow, dull and overlong film", "It was not short"),
@@ -58,7 +53,7 @@ class TextClassification(Task):
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
-        model = load_model(AutoModelForSequenceClassification, spec, may_lack=_HEAD_MODULES)
+        model = load_model(AutoModelForSequenceClassification, spec, may_lack=HEAD_MODULES)
         self.lacking: list[str] = model.lacking_tensors
         if self.lacking and not (spec.adapters or spec.settings.adapter_root):
             raise ModelError(
