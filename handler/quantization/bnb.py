@@ -46,7 +46,13 @@ class BitsAndBytesMode(QuantizationMode, ABC):
             wanted = [layer.out_features, layer.in_features]
             if f"{name}.weight" in getattr(model, "lacking_tensors", ()):
                 # An adapter brings this layer, so there is nothing to quantize.
-                plain = nn.Linear(*wanted[::-1], layer.bias is not None, layer.weight.device, self.dtype)
+                plain = nn.Linear(
+                    layer.in_features,
+                    layer.out_features,
+                    layer.bias is not None,
+                    layer.weight.device,
+                    self.dtype,
+                )
                 model.set_submodule(name, plain)
             # transformers checks no tensor of a layer that it quantizes.
             elif (found := self.shape(layer)) is None:

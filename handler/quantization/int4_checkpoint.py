@@ -20,6 +20,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import ModelError
+from ..kernels.memory import release_mapped_pages
 from ..messages import Json
 from .base import Load, QuantizationMode
 from .int4 import Int4Weights
@@ -72,6 +73,7 @@ class Int4Mode(QuantizationMode, ABC):
 
                 add_hook_to_module(layer, hook)
             model.set_submodule(name, layer)
+            release_mapped_pages(holder.qweight)
         del model.hf_quantizer
         model.config.quantization_config = self.stored
         return model

@@ -98,9 +98,13 @@ def load_model(auto_class: Any, spec: ModelSpec, may_lack: Collection[str] = (),
 
     with explained(f"the {mode.name} model in {spec.folder}" if mode.name else str(spec.folder)):
         _check_generation_config(spec.folder)
-        placement = place(weight_bytes(_skeleton(auto_class, config, trust), mode), spec.device)
+        skeleton = _skeleton(auto_class, config, trust)
+        placement = place(weight_bytes(skeleton, mode), spec.device)
         model = mode.load_model(load, config)
     model.quantization_mode = mode.name
+    if mode.name:
+        # Packed weights are no parameters, and would go uncounted.
+        model.num_parameters = skeleton.num_parameters
     return model.eval().requires_grad_(False)
 
 

@@ -168,6 +168,14 @@ def test_a_model_that_cannot_fit_is_refused_before_it_loads(tiny_llama, tmp_path
         load(huge, quantization="4bit")
 
 
+@pytest.mark.parametrize("quantization", ["int8", "4bit"])
+def test_quantized_weights_count_as_parameters(tmp_path, quantization):
+    tied = tiny.causal_lm(tmp_path, tie_word_embeddings=True)
+    assert (
+        load(tied, quantization=quantization).num_parameters() == tiny.reference_model(tied).num_parameters()
+    )
+
+
 def test_tied_weights_count_once(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny.causal_lm(tmp_path, tie_word_embeddings=True))
     assert (

@@ -1,12 +1,14 @@
 """The checkpoints that autoawq and gptqmodel wrote, and ways to load and compare them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from marula.quantization.int4 import Int4Weights
 from marula.settings import Settings
@@ -64,3 +66,49 @@ def random_weights(outputs, inputs, group_size, act_order=False, bias=False, dev
     dense[:, columns if order is None else order] = (codes.float() - zeros[:, group]) * scales[:, group]
     biases = torch.randn(outputs, device=device).half() if bias else None
     return Int4Weights(codes, scales, zeros, group_size, order, biases), dense
+
+
+def rounded_copy(source, target, method, auto_class):
+    """Write any architecture as AWQ or GPTQ by plain rounding, for those that the real tools do not take.
+
+    Returns the folder of a plain model that has the rounded weights.
+    """
+    model, packed = auto_class.from_pretrained(source), {}
+    for name, layer in model.named_modules():
+        # The layers of the repeated blocks have a number in their names.
+        if not (isinstance(layer, torch.nn.Linear | Conv1D) and re.search(r"\.\d+\.", name)):
+            continue
+        weight = layer.weight.data if isinstance(layer, Conv1D) else layer.weight.data.T
+        groups = weight.unflatten(0, (-1, 16))
+        scales = ((groups.amax(1) - groups.amin(1)) / 15).half()
+        zeros = (-groups.amin(1) / scales).round().clamp(1, 15)
+        codes = (groups / scales[:, None] + zeros[:, None]).round().clamp(0, 15)
+        groups.copy_((codes - zeros[:, None]) * scales[:, None])
+        if method == "awq":
+            order = [0, 2, 4, 6, 1, 3, 5, 7]
+            parts = {"qweight": _words(codes.flatten(0, 1), order), "qzeros": _words(zeros, order)}
+        else:
+            parts = {
+                "qweight": _words(codes.flatten(0, 1).T, range(8)).T,
+                "qzeros": _words(zeros - 1, range(8)),
+            }
+            parts["g_idx"] = torch.arange(len(weight), dtype=torch.int32) // 16
+        packed[name] = {
+            f"{name}.{key}": part.contiguous() for key, part in (parts | {"scales": scales}).items()
+        }
+
+    def replace_weights(tensors):
+        for name, parts in packed.items():
+            del tensors[f"{name}.weight"]
+            tensors.update(parts)
+
+    plain = shutil.copytree(source, target.with_name(f"{target.name}-plain"))
+    model.save_pretrained(plain)
+    stored = {"quant_method": method, "bits": 4, "group_size": 16}
+    changed_copy(plain, target, lambda config: config.update(quantization_config=stored), replace_weights)
+    return plain
+
+
+def _words(codes, order):
+    eights = codes.int().unflatten(1, (-1, 8))
+    return sum(eights[..., column] << 4 * place for place, column in enumerate(order))

@@ -10,6 +10,7 @@ from marula.kernels.linear import PackedLinear, PanelLinear
 from marula.quantization.dequantize import load_dequantized
 from marula.quantization.int4_layers import int4_linear
 from marula.tasks.loading import load_model
+from tests import tiny
 from tests.quantization import checkpoints
 from tests.quantization.checkpoints import FIXTURES, NAMES, changed_copy, distance, load, random_weights
 
@@ -57,6 +58,13 @@ def test_weights_stay_four_bits(name):
     held = sum(layer.matrix.panels.nbytes for layer in layers)
     assert len(layers) == 14
     assert 8 * held / sum(layer.in_features * layer.out_features for layer in layers) < 6
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_layers_that_store_their_weight_transposed(tmp_path, method):
+    source, ids = tiny.causal_lm(tmp_path / "gpt2", "gpt2"), torch.arange(3, 23)[None]
+    plain = checkpoints.rounded_copy(source, tmp_path / method, method, AutoModelForCausalLM)
+    assert distance(load(tmp_path / method)(ids).logits, tiny.reference_model(plain)(ids).logits) < 5e-4
 
 
 def test_a_classifier_can_be_built_on_a_quantized_decoder():
