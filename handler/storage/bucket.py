@@ -73,7 +73,7 @@ def open_stream(blob: Blob, start: int = 0, stop: int | None = None) -> Iterator
     query = {"alt": "media", "generation": blob.generation}
     with session.get(url, params=query, headers=headers, stream=True, timeout=TIMEOUT) as response:
         if response.status_code in (404, 412):
-            raise Interrupted(
+            raise StorageError(
                 f"{uri_of(blob)} was replaced or deleted while it was being read. "
                 "Try again when nothing is writing to it."
             )
@@ -124,7 +124,9 @@ def _connect(emulator: str | None) -> tuple[Client, AuthorizedSession]:
             # With no credentials at all, public buckets still work.
             if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
                 raise
-    session = AuthorizedSession(credentials)
+    # A 401 is the bucket's answer to a stranger, and no sign of a token that needs refreshing.
+    anonymous = isinstance(credentials, AnonymousCredentials)
+    session = AuthorizedSession(credentials, refresh_status_codes=() if anonymous else (401,))
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=2 * STREAMS))
     return Client(project=None, credentials=credentials, _http=session), session

@@ -80,12 +80,13 @@ class Cache:
         return found
 
     def remove(self, home: Path) -> bool:
-        """Delete an entry unless it is in use. Returns whether it was deleted."""
-        with locks.claim(home) as claimed:
+        """Delete an entry unless it is in use or another user's. Returns whether it was deleted."""
+        with suppress(OSError), locks.claim(home) as claimed:
             if claimed:
                 # Under another name, what a kill leaves of it is never found again.
                 remove(home.rename(home.with_suffix(f".deleted-{os.urandom(4).hex()}")))
-            return claimed
+                return True
+        return False
 
 
 def disk_use(folder: Path) -> int:

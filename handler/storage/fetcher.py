@@ -55,7 +55,7 @@ class Fetcher:
                 return self._folder_around(path.absolute())
             # It may be a snapshot in the Hub's cache, or a checkpoint that `marula prune` would remove.
             with suppress(OSError):
-                locks.hold(path)
+                locks.hold(path, ours=False)
             return path
         if is_gcs(uri):
             return self._from_bucket(uri, single=False)

@@ -2,10 +2,13 @@
 
 import json
 import logging
+import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +16,6 @@ from huggingface_hub import (
     HfApi,
     HfFileMetadata,
     constants,
-    errors,
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
@@ -23,8 +25,9 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from ..errors import MarulaError, StorageError
 from . import locks
+from .hub_errors import UnknownRevision, explained, retried
 from .progress import Advance, progress
-from .publish import Interrupted, disk_errors, free_space, require_free, write_whole
+from .publish import disk_errors, free_space, require_free, write_whole
 from .source import FolderSource, Source, check_names, keep_only
 from .uris import COMMIT, parse_hub_id
 
@@ -35,10 +38,6 @@ PARALLEL_FILES = 8
 TIMEOUT = 30
 # With a copy at hand, a start waits only this long to hear whether the branch has moved.
 TIMEOUT_WHEN_CACHED = 3
-
-
-class UnknownRevision(StorageError):
-    pass
 
 
 def hub_cache_dir(given: Path | None = None) -> Path:
@@ -57,6 +56,8 @@ class HubSource(Source):
         online: bool = False,
     ) -> None:
         self.uri, self._token = uri, token
+        # Once set, the downloads in progress stop.
+        self.cancelled = threading.Event()
         self.repo, self.revision = parse_hub_id(uri)
         self.cache_dir = hub_cache_dir(cache_dir)
         self.repo_folder = self.cache_dir / repo_folder_name(repo_id=self.repo, repo_type="model")
@@ -122,7 +123,7 @@ class HubSource(Source):
         if start or length:
             headers["Range"] = f"bytes={start}-{start + length - 1 if length else ''}"
         request = {"headers": headers, "timeout": TIMEOUT, "follow_redirects": True}
-        with self._explained(), http_stream_backoff("GET", self._url(name), **request) as response:
+        with explained(self.uri), http_stream_backoff("GET", self._url(name), **request) as response:
             if response.status_code == 416:
                 return b""
             hf_raise_for_status(response)
@@ -153,6 +154,7 @@ class HubSource(Source):
                 self._write_record()
                 if self.revision != self.commit and not _has_text(self._ref, self.commit):
                     write_whole(self._ref, self.commit)
+                os.utime(self.snapshot)
         return self.snapshot
 
     def download(self, folder: Path) -> None:
@@ -198,11 +200,11 @@ class HubSource(Source):
         return None if self.missing else self.commit
 
     def _list(self, everything: bool, cached: str | None) -> None:
-        timeout = TIMEOUT_WHEN_CACHED if cached else TIMEOUT
-        with self._explained():
-            info = HfApi(token=self._token).model_info(
-                self.repo, revision=self.revision, files_metadata=True, timeout=timeout
-            )
+        ask = partial(
+            HfApi(token=self._token).model_info, self.repo, revision=self.revision, files_metadata=True
+        )
+        with explained(self.uri):
+            info = ask(timeout=TIMEOUT_WHEN_CACHED) if cached else retried(partial(ask, timeout=TIMEOUT))
         if not (info.sha and COMMIT.fullmatch(info.sha)):
             raise StorageError(f"{constants.ENDPOINT} names no commit for {self.uri}; check HF_ENDPOINT")
         self.commit = info.sha
@@ -228,11 +230,15 @@ class HubSource(Source):
                 self._download(missing, advance)
 
     def _download(self, names: list[str], advance: Advance, folder: Path | None = None) -> None:
+        cancelled = self.cancelled
+
         class Relay(tqdm):
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(disable=True)
 
             def update(self, n: float | None = 1) -> None:
+                if cancelled.is_set():
+                    raise CancelledError
                 advance(int(n or 0))
 
         def download(name: str) -> None:
@@ -252,42 +258,16 @@ class HubSource(Source):
 
     def _each(self, work: Callable[[str], T], names: Iterable[str]) -> dict[str, T]:
         names = list(names)
-        with self._explained(), ThreadPoolExecutor(PARALLEL_FILES, "marula-hub") as pool:
-            return dict(zip(names, pool.map(work, names), strict=True))
+        with explained(self.uri), ThreadPoolExecutor(PARALLEL_FILES, "marula-hub") as pool:
+            try:
+                results = pool.map(lambda name: retried(partial(work, name)), names)
+                return dict(zip(names, results, strict=True))
+            except KeyboardInterrupt:
+                self.cancelled.set()
+                raise
 
     def _url(self, name: str) -> str:
         return hf_hub_url(self.repo, name, revision=self.commit)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            raise StorageError(
-                f"{self.repo} is gated. Accept its terms on its Hub page, and set HF_TOKEN to your token."
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise UnknownRevision(f"{self.repo} has no revision {self.revision!r}") from error
-        except errors.RepositoryNotFoundError as error:
-            raise StorageError(
-                f"{self.repo} is neither a local folder nor a model on the Hub. "
-                "Check the name, or set HF_TOKEN if the model is private."
-            ) from error
-        except Exception as error:
-            # The HTTP library and hf_xet each have errors of their own, which differ between releases.
-            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-            if isinstance(cause, errors.HfHubHTTPError):
-                status = cause.response.status_code
-                remedy = (
-                    "Try again later." if status == 429 or status >= 500 else "Check the name and HF_TOKEN."
-                )
-                raise Interrupted(f"the Hub answered {status} for {self.uri}. {remedy}") from error
-            if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-                raise
-            fault = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else type(cause).__name__
-            raise Interrupted(
-                f"cannot get {self.uri} from the Hub ({fault}). Check the network, and try again."
-            ) from error
 
 
 def _has_size(path: Path, size: int) -> bool:

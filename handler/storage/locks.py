@@ -52,7 +52,9 @@ def claim(folder: Path, create: bool = False) -> Iterator[bool]:
     """Lock `folder` exclusively if it exists and nobody holds it. Yields whether that worked."""
     try:
         descriptor = _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB, create)
-    except (BlockingIOError, FileNotFoundError):
+    except OSError as error:
+        if create and not isinstance(error, BlockingIOError):
+            raise
         descriptor = None
     try:
         yield descriptor is not None
@@ -66,9 +68,12 @@ def in_use(folder: Path) -> bool:
         return not claimed and folder.exists()
 
 
-def hold(folder: Path) -> None:
-    """Make `folder` if need be, and keep it from being cleaned until `release` or the process's end."""
-    descriptor = _lock(folder, fcntl.LOCK_SH)
+def hold(folder: Path, ours: bool = True) -> None:
+    """Keep `folder` from being cleaned until `release` or the process's end.
+
+    One that is not `ours` is neither made nor waited for, since any program may have locked it.
+    """
+    descriptor = _lock(folder, fcntl.LOCK_SH if ours else fcntl.LOCK_SH | fcntl.LOCK_NB, create=ours)
     with _held_lock:
         _held[folder].append(descriptor)
 

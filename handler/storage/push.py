@@ -1,8 +1,11 @@
 """Uploads a file or a folder to a bucket."""
 
+import io
 import posixpath
+import threading
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from ..errors import StorageError, UsageError
 from . import selection
 from .bucket import TIMEOUT, explained, list_folder, locate, retry, uri_of
 from .download import extend_crc32c, has_crc32c
-from .progress import abridge, progress
+from .progress import Advance, abridge, progress
 from .source import FolderSource, check_names
 
 PARALLEL_FILES = 8
@@ -29,6 +32,28 @@ class Pushed:
     uploaded: list[str]
     unchanged: list[str]
     size: int
+
+
+class _Watched(io.FileIO):
+    """A file that reports how far an upload has read it, and can stop that upload."""
+
+    def __init__(self, path: Path, advance: Advance, cancelled: threading.Event) -> None:
+        try:
+            super().__init__(path)
+        except OSError as error:
+            raise StorageError(f"cannot read {path}: {error.strerror}") from error
+        self.path, self._advance, self._cancelled, self._reported = path, advance, cancelled, 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        if self._cancelled.is_set():
+            raise CancelledError
+        self._advance(self.tell() - self._reported)
+        self._reported = self.tell()
+        return super().read(size)
+
+    def __exit__(self, *error: object) -> None:
+        self._advance(self.tell() - self._reported)
+        self.close()
 
 
 def push(path: Path, uri: str, force: bool = False) -> Pushed:
@@ -58,11 +83,13 @@ def push(path: Path, uri: str, force: bool = False) -> Pushed:
 
     def upload(name: str) -> None:
         blob = bucket.blob(targets[name], chunk_size=CHUNK)
-        # Zero means that there must be no such object: a rival's upload is never overwritten unseen.
-        _upload(source.root / name, blob, existing[name].generation if name in existing else 0)
-        advance(source.files[name])
+        with _Watched(source.root / name, advance, cancelled) as file:
+            # Zero means that there must be no such object: a rival's upload is never overwritten unseen.
+            _upload(file, blob, existing[name].generation if name in existing else 0)
 
-    with ThreadPoolExecutor(PARALLEL_FILES, "marula-push") as pool:
+    cancelled = threading.Event()
+    with ThreadPoolExecutor(PARALLEL_FILES, "marula-push") as pool, ExitStack() as ending:
+        ending.callback(cancelled.set)
         same = pool.map(lambda name: _is_same(source.root / name, existing.get(name)), source.files)
         changed = [name for name, is_same in zip(source.files, same, strict=True) if not is_same]
         if not force and (clashes := [targets[name] for name in changed if name in existing]):
@@ -83,20 +110,19 @@ def _is_same(path: Path, blob: Blob | None) -> bool:
     return blob is not None and blob.size == size and has_crc32c(blob, extend_crc32c(0, path, 0, size))
 
 
-def _upload(path: Path, blob: Blob, generation: int) -> None:
+def _upload(file: _Watched, blob: Blob, generation: int) -> None:
     with explained(uri_of(blob), _ROLE):
         try:
-            blob.upload_from_filename(
-                str(path), if_generation_match=generation, checksum="crc32c", retry=retry()
+            size = file.path.stat().st_size
+            blob.upload_from_file(
+                file, size=size, if_generation_match=generation, checksum="crc32c", retry=retry()
             )
         except PreconditionFailed as error:
             # A retry meets its own first try, if only the answer to that was lost.
-            if not _is_same(path, blob.bucket.get_blob(blob.name, retry=retry(), timeout=TIMEOUT)):
+            if not _is_same(file.path, blob.bucket.get_blob(blob.name, retry=retry(), timeout=TIMEOUT)):
                 raise StorageError(f"something else wrote {uri_of(blob)} during the push") from error
         except DataCorruption as error:
             raise StorageError(f"{uri_of(blob)} failed its crc32c check; push it again") from error
-        except (PermissionError, FileNotFoundError) as error:
-            raise StorageError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _refuse_shadowed(source: FolderSource, existing: Mapping[str, Blob], uri: str) -> None:

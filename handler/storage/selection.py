@@ -27,14 +27,15 @@ TRAINING_STATE = re.compile(
 _TRAINING_RECORD = re.compile(
     r"training_args\.\w+|trainer_state\.json|zero_to_fp32\.py|pytorch_model_fsdp.*|openvino_.*|ggml-.*"
 )
-_SECRET = re.compile(
+_SECRET_OR_DATA = re.compile(
     r"((hf|hub|api|access|auth)[._-]?)?(token|key)s?\.(txt|json|ya?ml)(?<!^tokens\.txt)"
-    r"|(.*[._-])?(secret|credential|service[._-]?account)s?([._-].*)?",
+    r"|(.*[._-])?(secret|credential|service[._-]?account)s?([._-].*)?\.(txt|json|ya?ml|py|md)"
+    r"|(train|test|eval|dev|val|valid|validation|data|dataset)([._-].*)?\.(txt|json)",
     re.IGNORECASE,
 )
 _FOREIGN_FOLDER = re.compile(
     r"\..*|__pycache__|__MACOSX|(tmp-)?checkpoint-\d+|samples_\d+|global_step\d+|last-checkpoint|checkpoints"
-    r"|runs|logs|wandb|mlruns|venv|node_modules|original|onnx|openvino|coreml"
+    r"|data|datasets?|runs|logs|wandb|mlruns|venv|node_modules|original|onnx|openvino|coreml"
 )
 # Anything else, such as a data set, an image or another runtime's copy, is no part of the model.
 _COMPANION = re.compile(
@@ -108,7 +109,7 @@ def indexed_files(name: str, index: bytes) -> set[str]:
 
 
 def _is_private(base: str) -> bool:
-    patterns = (TRAINING_STATE, _TRAINING_RECORD, _SECRET)
+    patterns = (TRAINING_STATE, _TRAINING_RECORD, _SECRET_OR_DATA)
     return base.startswith(".") or any(pattern.fullmatch(base) for pattern in patterns)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..storage import Cache
-from ..storage.publish import disk_errors
 from . import eviction, hub_cache
 from .eviction import Item, Kind
 
@@ -59,8 +58,7 @@ def plan(
 
 def apply(items: Collection[Item], hub_dir: Path, cache: Cache) -> list[Item]:
     """Delete those items that are still unused, and return them."""
-    with disk_errors("changes", cache.root):
-        own = [item for item in items if item.kind in _OWN and cache.remove(item.path)]
+    own = [item for item in items if item.kind in _OWN and cache.remove(item.path)]
     return hub_cache.remove(hub_dir, [item for item in items if item.kind not in _OWN]) + own
 
 

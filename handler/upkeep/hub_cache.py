@@ -86,7 +86,12 @@ def _items_of(repo: CachedRepoInfo) -> list[Item]:
             Kind.REVISION,
             revision.snapshot_path,
             _real_files((file.blob_path for file in revision.files), cache_dir),
-            max([revision.last_modified, *(file.blob_last_accessed for file in revision.files)]),
+            max(
+                [
+                    revision.snapshot_path.stat().st_mtime,
+                    *(file.blob_last_accessed for file in revision.files),
+                ]
+            ),
             tuple(sorted(revision.refs)),
         )
         for revision in sorted(repo.revisions, key=lambda revision: revision.commit_hash)

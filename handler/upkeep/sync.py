@@ -1,5 +1,7 @@
 """Makes the Hub's cache hold a list of models, evicting others only as far as that takes."""
 
+import logging
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +12,13 @@ from ..errors import MarulaError, StorageError, UsageError
 from ..storage import locks
 from ..storage.hub import HubSource
 from ..storage.progress import progress
+from ..storage.publish import Interrupted
 from ..storage.uris import parse_hub_id
+from ..weights.configs import ADAPTER_CONFIG, CONFIG, source_config
 from . import eviction, hub_cache
 from .eviction import Item, Kind
+
+log = logging.getLogger(__name__)
 
 MAX_LIST_BYTES = 1_000_000
 MARGIN_PERCENT = 5
@@ -69,24 +75,43 @@ def read_list(path: Path) -> list[str]:
 
 
 def resolve(uris: Sequence[str], cache_dir: Path) -> dict[HubSource, Wanted]:
-    """Ask the Hub what each model needs. It fails unless every one can be downloaded."""
+    """Ask the Hub what each model needs, and each adapter's base. It fails unless all can be downloaded."""
+    models: dict[HubSource, Wanted] = {}
+    faults: list[str] = []
 
-    def ask(uri: str) -> tuple[HubSource, Wanted] | str:
+    def add(uri: str, listed: bool = True) -> str | None:
         try:
             source = HubSource(uri, cache_dir=cache_dir, online=True)
             source.require_model()
             blobs = source.blobs()
+            sizes = {blob: source.files[name] for name, blob in blobs.items()}
+            models[source] = Wanted(
+                source.snapshot, source.revision, sizes, frozenset(source.to_download(blobs))
+            )
+            return _base_of(source)
         except MarulaError as error:
-            return str(error)
-        sizes = {blob: source.files[name] for name, blob in blobs.items()}
-        missing = frozenset(source.to_download(blobs))
-        return source, Wanted(source.snapshot, source.revision, sizes, missing)
+            evictable = os.path.exists(cache_dir / f"models--{uri.partition('@')[0].replace('/', '--')}")
+            if listed or evictable or isinstance(error, Interrupted):
+                faults.append(str(error))
+            else:
+                # It may be a folder on the machine that trained the adapter.
+                log.warning("A listed adapter's base is left out: %s", error)
+            return None
 
     with ThreadPoolExecutor(2 * _PARALLEL_MODELS) as pool:
-        answers = list(pool.map(ask, uris))
-    if faults := [answer for answer in answers if isinstance(answer, str)]:
-        raise StorageError("\n".join(["nothing was changed, since the list cannot be resolved:", *faults]))
-    return dict(answer for answer in answers if not isinstance(answer, str))
+        bases = set(filter(None, pool.map(add, uris)))
+        repos = {source.repo for source in models}
+        list(pool.map(lambda uri: add(uri, listed=False), [b for b in bases if b.split("@")[0] not in repos]))
+    if faults:
+        lines = ["nothing was changed, since the list cannot be resolved:", *sorted(faults)]
+        raise StorageError("\n".join(lines))
+    return dict(sorted(models.items(), key=lambda pair: pair[0].uri))
+
+
+def _base_of(source: HubSource) -> str | None:
+    config = {} if CONFIG in source.files else source_config(source, ADAPTER_CONFIG)
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    return (f"{base}@{revision}" if revision else str(base)) if base else None
 
 
 def plan(
@@ -131,5 +156,10 @@ def apply(models: Mapping[HubSource, Wanted], approved: Plan, cache_dir: Path) -
             source.link_cached()
     evicted = hub_cache.remove(cache_dir, approved.evictions)
     with progress("Downloading", approved.missing) as advance, ThreadPoolExecutor(_PARALLEL_MODELS) as pool:
-        list(pool.map(lambda source: locks.release(source.fetch(advance)), models))
+        try:
+            list(pool.map(lambda source: locks.release(source.fetch(advance)), models))
+        except KeyboardInterrupt:
+            for source in models:
+                source.cancelled.set()
+            raise
     return evicted

@@ -12,11 +12,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from google.auth.exceptions import DefaultCredentialsError
+from google.oauth2.credentials import Credentials
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from marula.errors import MarulaError, ModelError, StorageError, UsageError
-from marula.storage import Fetcher, download
+from marula.storage import Fetcher, bucket, download
 from tests.fake_gcs import FakeGcs, Fault
 from tests.folders import contents, marula
 
@@ -239,6 +241,30 @@ def test_a_wrong_uri_names_itself_and_the_remedy(gcs, fetcher, uri, kind, messag
     with pytest.raises(kind, match=message):
         fetcher.model(uri)
     assert gcs.downloads == []
+
+
+@pytest.mark.parametrize("token", [None, "secret"])
+def test_credentials_are_used_if_there_are_any(gcs, fetcher, monkeypatch, request, token):
+    def default(**options):
+        if token is None:
+            raise DefaultCredentialsError("none were found")
+        return Credentials(token), None
+
+    monkeypatch.setattr("google.auth.default", default)
+    monkeypatch.setenv("API_ENDPOINT_OVERRIDE", gcs.url)
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+    request.addfinalizer(bucket._connect.cache_clear)
+    seen = set()
+    gcs.on_request = lambda exchange: seen.add(exchange.headers["Authorization"])
+    assert contents(fetcher.model(URI)) == MODEL
+    assert seen == {token and f"Bearer {token}"}
+
+
+def test_a_stranger_at_a_private_bucket_is_told_to_sign_in(gcs, fetcher):
+    gcs.on_request = lambda exchange: 401
+    with pytest.raises(StorageError, match=f"(?s){URI} was denied .401.*Sign in"):
+        fetcher.model(URI)
 
 
 def test_a_bucket_that_goes_away_is_an_error_and_progress_is_kept(gcs, fetcher, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from marula.errors import ModelError, StorageError, UsageError
-from marula.storage import Fetcher
+from marula.storage import Fetcher, hub_errors
 from tests.folders import contents, marula
 
 REPO = "org/name"
@@ -14,7 +14,8 @@ MODEL = {"config.json": b"{}", "model.safetensors": b"0123456789", "sub folder/t
 
 
 @pytest.fixture
-def commit(hub):
+def commit(hub, monkeypatch):
+    monkeypatch.setattr(hub_errors, "PAUSES", (0, 0))
     return hub.put(REPO, MODEL | {"pytorch_model.bin": b"copy", "onnx/model.onnx": b"copy"})
 
 
@@ -58,6 +59,13 @@ def test_a_cached_model_works_without_the_hub(hub, commit, fetcher, monkeypatch,
     assert str(fetcher.model(REPO)) == str(folder)
     with pytest.raises(StorageError, match="org/other"):
         fetcher.model("org/other")
+
+
+def test_a_busy_hub_is_asked_again(hub, commit, fetcher):
+    hub.on_request = lambda exchange: (
+        exchange.command == "GET" and hub.requests.count(exchange.route) < 3 and 503
+    )
+    assert contents(fetcher.model(REPO)) == MODEL
 
 
 def test_half_a_download_is_not_served_offline_and_the_copy_before_it_is(hub, commit, fetcher):

@@ -14,7 +14,7 @@ COMPANIONS = """config.json generation_config.json tokenizer.json tokenizer.mode
 CLUTTER = """optimizer.pt scheduler.pt rng_state_3.pth scaler.pt training_args.bin trainer_state.json
     training_state_0.pt checkpoint-10/model.safetensors checkpoint-10/config.json samples_5/config.json
     global_step4/mp_rank_00_model_states.pt .git/config .gitattributes .env token hf_token.txt key.json
-    my-service-account.json credentials.json runs/events.json wandb/config.yaml train.jsonl data.parquet
+    my-service-account.json credentials.json runs/events.json wandb/config.yaml train.json data/a.txt
     tf_model.h5 flax_model.msgpack rust_model.ot model.onnx onnx/config.json model.gguf openvino_model.bin
     original/consolidated.00.pth ._model.safetensors banner.png"""
 SHARDS = "model.safetensors.index.json model-00001-of-00002.safetensors model-00002-of-00002.safetensors"
@@ -28,7 +28,7 @@ CASES = [
     ("model.fp16-00001-of-00001.safetensors model.safetensors.index.fp16.json", "pytorch_model.fp16.bin"),
     ("adapter_model.safetensors", "adapter_model.bin other/adapter_model.safetensors"),
     ("adapter_model.bin model.safetensors", "final/model.safetensors"),
-    ("my_style.safetensors", "my_style.pt"),
+    ("my-secret-style.safetensors", "my-secret-style.pt"),
     ("model.pt", ""),
     ("unet/adapter_model.safetensors text_encoder/adapter_model.bin", "unet/adapter_model.bin"),
     (

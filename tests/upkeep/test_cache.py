@@ -133,6 +133,15 @@ def test_weights_that_a_new_revision_shares_outlive_the_old_one(hub, run_sync):
     assert contents(Fetcher().model("org/a")) == files | {"vocab.txt": b"v" * 50 * KB}
 
 
+def test_a_listed_adapter_keeps_its_base(hub, run_sync):
+    cache(hub, base=200 * KB, other=100 * KB)
+    for name, base in {"lora": "org/base", "local": "/trained/here"}.items():
+        config = json.dumps({"base_model_name_or_path": base}).encode()
+        hub.put(f"org/{name}", {"adapter_config.json": config, "adapter_model.safetensors": b"weights"})
+    assert run_sync("org/lora", "org/local", flags=["--yes", "--max-size", "250kB"]) == 0
+    assert cached(hub) == ["base", "local", "lora"]
+
+
 def test_a_fork_with_the_same_commit_is_told_apart(hub, run_sync):
     for name in "abcdef":
         hub.put(f"org/{name}", model("same", 100 * KB))
@@ -244,7 +253,7 @@ def test_a_model_that_comes_into_use_after_the_plan_stays(hub):
 )
 def test_clean_removes_only_what_is_asked_for(hub, arguments, code, staying):
     for when, folder in zip((1, 2), cache(hub, older=10 * KB, old=20 * KB, new=30 * KB), strict=False):
-        for path in folder.iterdir():
+        for path in (*folder.iterdir(), folder):
             os.utime(path, (when, when))
     assert marula("cache", "clean", *arguments, "--yes") == code
     assert cached(hub) == staying.split()
