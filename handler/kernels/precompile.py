@@ -1,10 +1,12 @@
 """`python -m marula.kernels.precompile` fills Numba's cache for this CPU, so that no server has to."""
 
+import numpy as np
 import torch
 
 from .cpu import operations
 from .cpu.matrix import PanelMatrix
 from .interface import AttentionLayer, PackedBatch
+from .slot_attention import SlotLists
 
 
 def precompile() -> None:
@@ -17,6 +19,7 @@ def precompile() -> None:
 
     operations.add_and_norm(x, None, x[0], 1e-6)
     operations.gate(x, "silu")
+    SlotLists([np.arange(1)], x.device).attend(x[None], torch.zeros(1, 2, 1, 96), 1, None)
     zero, one_row = torch.zeros(1, dtype=torch.int32), torch.tensor([[0, 0, 1]], dtype=torch.int32)
     operations.add_low_rank(x, x, torch.zeros(1, 1, 5, dtype=torch.int64), one_row, 1)
     for dtype in (torch.float32, torch.bfloat16):

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..adapters.bank import Adapter, AdapterBank
 from ..kernels.memory import reserve
-from .seq2seq_attention import SlotLists
+from ..kernels.slot_attention import SlotLists
 from .seq2seq_layout import Attention, Function, Layout
 
 _TRIAL_TOKENS = 3

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from marula.errors import BadRequest, MarulaError
 from marula.kernels.linear import PackedLinear
+from marula.kernels.slot_attention import SlotLists
 from marula.messages import Request
-from marula.tasks.seq2seq_attention import SlotLists
 from tests import tiny, tiny_seq2seq
 from tests.seq2seq.support import answers, serve
 

@@ -12,8 +12,8 @@ from numba import prange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..kernels.cpu.scalars import claim, exp, floats, larger
-from ..kernels.cpu.target import kernel, routine, thread_count
+from .cpu.scalars import claim, exp, floats, larger
+from .cpu.target import kernel, routine, thread_count
 
 _NEGLIGIBLE = np.float32(1e-20)
 
@@ -36,7 +36,7 @@ class SlotLists:
         out = torch.empty_like(queries)
         addresses = tuple(0 if each is None else each.data_ptr() for each in (queries, pool, out, bias))
         sizes = (*queries.shape[1:], 0 if bias is None else bias.shape[1])
-        _attend(addresses, sizes, self.slots, self.bounds, scale, thread_count())
+        _attend(addresses, sizes, self.slots, self.bounds, float(scale), thread_count())
         return out.to(query.dtype)
 
     def attend_padded(self, query: Tensor, pool: Tensor, scale: float, bias: Tensor | None) -> Tensor:
