@@ -16,8 +16,9 @@ MAX_CHOICES = 128
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class UnknownModel(BadRequest):
+class UnknownModel(MarulaError):
     status = 404
+    field = "model"
 
 
 class Body(BaseModel):
@@ -86,7 +87,7 @@ class OpenAiExchange(Exchange):
             return {}
         if served["adapter_root"]:
             return {"adapter": self.model}
-        raise UnknownModel(f"unknown model {self.model[:200]!r}; choose from: {', '.join(names)}", "model")
+        raise UnknownModel(f"unknown model {self.model[:200]!r}; choose from: {', '.join(names)}")
 
     def fan_out(self, inputs: list[Json], options: Json, seed: int | None) -> None:
         """Make `n` instances of each input. With a seed, each choice gets the next one."""
@@ -108,9 +109,7 @@ class OpenAiExchange(Exchange):
         field = ({"adapter": "model"} | self.sources).get(error.field or "", error.field)
         if field == "prompt" and error.index is not None and len(self.instances) > self.choices:
             field = f"prompt.{error.index // self.choices}"
-        reworded = BadRequest(error.reason, field)
-        reworded.status = error.status
-        return reworded
+        return BadRequest(error.reason, field)
 
     @classmethod
     def error_body(cls, error: MarulaError) -> Json:
@@ -119,7 +118,7 @@ class OpenAiExchange(Exchange):
             "error": {
                 "message": str(error),
                 "type": _ERROR_TYPES.get(error.status, usual),
-                "param": error.field if isinstance(error, BadRequest) else None,
+                "param": error.field if isinstance(error, BadRequest | UnknownModel) else None,
                 "code": "model_not_found" if isinstance(error, UnknownModel) else None,
             }
         }
