@@ -37,6 +37,7 @@ _TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.
 # transformers would apply an adapter that lies beside the weights. Marula applies adapters itself.
 _NO_ADAPTER = {"subfolder": CONFIG}
 _NAMES_SHOWN = 8
+_FEWEST_TOKENS = 16
 
 
 def load_config(spec: ModelSpec) -> Any:
@@ -54,10 +55,7 @@ def load_tokenizer(folder: Path, spec: ModelSpec) -> Any:
             if files:
                 raise
             tokenizer = None
-    # For some model types, transformers makes up an empty vocabulary.
-    vocabularies = [] if tokenizer is None else list(tokenizer.vocab_files_names.values())
-    found = any((folder / name).is_file() for name in (*vocabularies, "tokenizer.json"))
-    if tokenizer is None or (vocabularies and not found):
+    if tokenizer is None or _is_made_up(tokenizer, folder):
         raise ModelError(
             f"{folder} holds no tokenizer. Add its files with tokenizer.save_pretrained(folder)."
         )
@@ -106,6 +104,13 @@ def load_model(auto_class: Any, spec: ModelSpec, may_lack: Collection[str] = (),
         # Packed weights are no parameters, and would go uncounted.
         model.num_parameters = skeleton.num_parameters
     return model.eval().requires_grad_(False)
+
+
+def _is_made_up(tokenizer: Any, folder: Path) -> bool:
+    """With no files to read, transformers gives some model types a vocabulary of special tokens alone."""
+    if any((folder / name).is_file() for name in (*tokenizer.vocab_files_names.values(), "tokenizer.json")):
+        return False
+    return len(tokenizer) - len(tokenizer.all_special_ids) < _FEWEST_TOKENS
 
 
 def _load_config(spec: ModelSpec, **options: Any) -> tuple[Any, dict[str, Any]]:

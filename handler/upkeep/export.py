@@ -25,7 +25,7 @@ from ..storage.publish import publish, remove
 from ..storage.uris import local_path
 from ..tasks.base import ModelSpec
 from ..tasks.classification.labels import Labels
-from ..tasks.loading import HEAD_MODULES, load_config, load_model, load_tokenizer
+from ..tasks.loading import HEAD_MODULES, explained, load_config, load_model, load_tokenizer
 from ..weights.checks import check_complete
 from ..weights.configs import CONFIG, read_config
 from ..weights.kind import detect_task
@@ -103,10 +103,12 @@ class _Export:
         self.calibration, self.measured = read_passages(options.text)
 
         check_complete(self.base)
-        stored_dtype, count = _stored_weights(self.base)
+        with explained(str(self.base)):
+            stored_dtype, count = _stored_weights(self.base)
         default = torch.float16 if self.quantization == "awq" else stored_dtype
         self.dtype = default if settings.precision == "auto" else getattr(torch, settings.precision)
-        self.disk_bytes = count * self.dtype.itemsize
+        # bitsandbytes' weights, of up to a byte each, lie beside a plain copy for a while.
+        self.disk_bytes = count * (self.dtype.itemsize + (self.quantization in ("8bit", "4bit")))
         device = devices.choose_device(settings.device)
         plain = settings.model_copy(update={"quantization": None})
         self.spec = ModelSpec(self.base, plain, device, _working_dtype(stored_dtype, self.dtype, device), {})
@@ -130,14 +132,14 @@ class _Export:
     def write(self, folder: Path) -> tuple[float, list[Any]]:
         """Returns the perplexity before any cast or quantization, and what it was measured on."""
         model = self._merged_model()
-        batches = make_batches(model, self.task, encode(self.measured, self.tokenizer, model.config))
+        batches = make_batches(model, self.task, encode(self.measured, self.tokenizer, model))
         before = perplexity(model, self.task, batches)
         if not math.isfinite(before):
             raise ModelError(
                 "the model's logits are not finite even before the export; its weights are damaged"
             )
         if self.quantization == "awq":
-            quantize_awq(model, encode(self.calibration, self.tokenizer, model.config))
+            quantize_awq(model, encode(self.calibration, self.tokenizer, model))
         _cast(model, self.dtype)
         if self.quantization in (None, "awq"):
             self._save(model, folder)

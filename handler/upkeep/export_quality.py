@@ -1,5 +1,6 @@
 """Measuring what an export costs a model, as perplexity on a little text."""
 
+import copy
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..errors import UsageError
+from ..errors import ModelError, UsageError
 
 Batch = dict[str, torch.Tensor]
 
@@ -32,11 +33,17 @@ def read_passages(path: Path | None) -> tuple[list[str], list[str]]:
     return [each for index, each in enumerate(passages) if index % 3], passages[::3][:_MOST_MEASURED]
 
 
-def encode(passages: list[str], tokenizer: Any, config: Any) -> list[list[int]]:
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or PASSAGE_TOKENS
+def encode(passages: list[str], tokenizer: Any, model: Any) -> list[list[int]]:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or PASSAGE_TOKENS
     # Some encoders keep two positions for themselves.
     limit = min(PASSAGE_TOKENS, context - 2)
-    return [tokenizer(passage)["input_ids"][:limit] for passage in passages]
+    # On a copy, because a tokenizer remembers its last truncation, and would be saved with it.
+    encoded = copy.deepcopy(tokenizer)(passages, truncation=True, max_length=limit)["input_ids"]
+    if (largest := max(map(max, encoded))) >= (known := len(model.get_input_embeddings().weight)):
+        raise ModelError(
+            f"the tokenizer is not this model's: it gives the token {largest}, and the model has {known}"
+        )
+    return list(encoded)
 
 
 @torch.inference_mode()

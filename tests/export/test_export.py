@@ -6,10 +6,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from marula.cli import main
 from marula.upkeep import export as export_module
 from marula.upkeep.export_quality import read_passages
 from tests import tiny, tiny_seq2seq
+from tests.fake_gcs import FakeGcs
+from tests.folders import marula
 from tests.quantization.checkpoints import FIXTURES, changed_copy, distance, load
 
 IDS = torch.arange(3, 33)[None]
@@ -26,9 +27,7 @@ def run(out, capsys):
 
     def run(*arguments):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ending:
-            main(["export", *map(str, arguments), "-o", str(out)])
-        return ending.value.code, "".join(capsys.readouterr())
+        return marula("export", *arguments, "-o", out), "".join(capsys.readouterr())
 
     return run
 
@@ -77,8 +76,24 @@ def test_a_training_checkpoint_becomes_a_complete_sharded_model(export, out, tin
     assert set(report["files"]) == {path.name for path in out.iterdir()}
     assert not {"optimizer.pt", "training_args.bin"} & set(report["files"])
     assert AutoTokenizer.from_pretrained(out).chat_template == tiny.CHAT_TEMPLATE
+    assert json.loads((out / "tokenizer.json").read_bytes())["truncation"] is None
     assert torch.equal(logits(out), logits(tiny_llama))
     assert report["perplexity_after"] == pytest.approx(report["perplexity_before"])
+
+
+def test_a_checkpoint_in_a_bucket_keeps_its_trainer_state(export, out, tiny_llama):
+    with FakeGcs() as gcs:
+        gcs.put_folder("gs://runs/checkpoint-7", tiny_llama)
+        gcs.put("gs://runs/checkpoint-7/trainer_state.json", b'{"global_step": 7}')
+        export("gs://runs/checkpoint-7")
+    assert json.loads((out / "trainer_state.json").read_bytes()) == {"global_step": 7}
+    assert torch.equal(logits(out), logits(tiny_llama))
+
+
+def test_an_archive_is_exported_with_its_default_adapter(export, out, tiny_llama, tiny_adapters, tmp_path):
+    assert marula("pack", tiny_llama, "--adapter", tiny_adapters["two"], "-o", tmp_path / "model.mar") == 0
+    export(tmp_path / "model.mar", "--merge")
+    assert distance(logits(out), logits(tiny_llama, tiny_adapters["two"])) < 1e-5
 
 
 def test_the_perplexity_is_that_of_transformers(export, tiny_llama, tmp_path):
@@ -200,6 +215,7 @@ def test_mistakes_are_refused_with_their_remedy(refusal, tiny_llama, tiny_adapte
     assert "choose from: awq, 8bit, 4bit" in refusal(tiny_llama, "--quantization", "gptq")
     assert "is already quantized" in refusal(FIXTURES / "awq")
     assert "give at least 1400" in refusal(tiny_llama, "--text", tmp_path / "short.txt")
+    assert "tokenizer is not this model's" in refusal(tiny.causal_lm(tmp_path / "small", vocab_size=99))
     assert "cannot be read" in refusal(tiny_llama, "--text", tmp_path / "absent.txt")
     assert "cannot quantize a gpt2" in refusal(
         tiny.causal_lm(tmp_path / "gpt2", "gpt2"), "--quantization", "awq"

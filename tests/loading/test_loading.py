@@ -153,11 +153,16 @@ def test_a_chat_template_saved_on_windows_gives_the_same_prompt(folder):
     assert load_tokenizer(folder, spec(folder)).chat_template == tiny.CHAT_TEMPLATE
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert", "t5", "qwen2", "roberta"])
 def test_a_missing_tokenizer_is_refused(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     with pytest.raises(ModelError, match="holds no tokenizer"):
         load_tokenizer(tmp_path, spec(tmp_path))
+
+
+def test_a_tokenizer_that_needs_no_vocabulary_loads(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "ByT5Tokenizer"}))
+    assert load_tokenizer(tmp_path, spec(tmp_path))("a").input_ids == [100, 1]
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_loads(tiny_llama, tmp_path):
