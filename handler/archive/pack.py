@@ -65,7 +65,6 @@ def pack(
     homes = {source.pinned_uri: folder for folder, source in reversed(sources.items())}
     inside = {folder: homes[source.pinned_uri] for folder, source in sources.items()}
     places = origin if thin else _locations(inside, {})
-    packed = PackedSettings(**places.model_dump(), **_serving_settings(settings, sources))
     if thin:
         for source in sources.values():
             if isinstance(source, FolderSource):
@@ -73,6 +72,7 @@ def pack(
                     f"--thin needs gs:// URIs or Hub ids, and {source.uri} is local; `marula push` it first"
                 )
             check_source(source)
+    packed = PackedSettings(**places.model_dump(), **_serving_settings(settings, sources))
     # Pinned, so that what is packed is what the manifest names.
     fetcher = replace(settings.fetcher(), pins=origin.pins)
     local = {} if thin else {folder: _fetched(sources[folder], fetcher) for folder in inside.values()}

@@ -91,14 +91,13 @@ class Verification:
         if strangers := given.keys() - _folders(packed).keys():
             raise UsageError(f"the archive has no adapter named {min(strangers)!r}; see `marula inspect`")
         fetcher = self.settings.fetcher()
+        pinned = replace(fetcher, pins=manifest.source.pins)
         for name, own in _folders(packed).items():
             subject = f"source of {name}"
             try:
                 if not (uri := given.get(name) or recorded.get(name)):
                     raise UsageError("the archive names none")
-                origin = (fetcher if name in given else replace(fetcher, pins=manifest.source.pins)).model(
-                    uri
-                )
+                origin = (fetcher if name in given else pinned).model(uri)
                 check_complete(origin)
             except MarulaError as error:
                 if name in given:
@@ -130,8 +129,9 @@ class Verification:
         with ExitStack() as stack:
             try:
                 trial = stack.enter_context((on_torchserve if java else in_process)(staged, environ))
-            except MarulaError as error:
-                yield Check("failed", "start", str(error))
+            except Exception as error:
+                kind = "" if isinstance(error, MarulaError) else f"{type(error).__name__}: "
+                yield Check("failed", "start", f"{kind}{error}")
                 return
             served = trial.served
             where = f"{served['device']}, behind TorchServe" if java else served["device"]
