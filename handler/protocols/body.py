@@ -12,6 +12,9 @@ MAX_INSTANCES = 4096
 MAX_NESTING = 64
 # Three bytes of `[],` become about seventy in memory.
 MAX_BRACKETS = 500_000
+# Each is checked on the thread that runs the model.
+MAX_VALUES = 200_000
+_TOO_DEEP = f"the body is nested more than {MAX_NESTING} levels deep"
 
 
 def check_body_size(size: int) -> None:
@@ -26,21 +29,19 @@ def read_body(raw: bytes) -> Json:
         raise BadRequest('the body is empty; send JSON such as {"instances": ["Hello"]}')
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
         raise TooLarge(f"the body holds more than {MAX_BRACKETS} opening brackets; send it in parts")
-    too_deep = BadRequest(f"the body is nested more than {MAX_NESTING} levels deep")
     try:
         body = json.loads(raw, parse_constant=_refuse_constant)
+        if not isinstance(body, dict):
+            raise BadRequest('the body must be a JSON object, such as {"instances": ["Hello"]}')
+        _check_shape(body)
         # Half of a surrogate pair is valid in JSON, but is not text that a tokenizer takes.
         json.dumps(body, ensure_ascii=False).encode()
     except RecursionError:
-        raise too_deep from None
+        raise BadRequest(_TOO_DEEP) from None
     except UnicodeError:
         raise BadRequest("the body holds bytes or escapes that are not Unicode text; use UTF-8") from None
     except ValueError as error:
         raise BadRequest(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise BadRequest('the body must be a JSON object, such as {"instances": ["Hello"]}')
-    if _depth(body) > MAX_NESTING:
-        raise too_deep
     return body
 
 
@@ -54,15 +55,19 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
 
-def _depth(body: Json) -> int:
-    depth = 0
+def _check_shape(body: Json) -> None:
+    values = 0
     level: list[Any] = [body]
-    while level:
-        depth += 1
+    for _ in range(MAX_NESTING):
+        values += sum(map(len, level))
+        if values > MAX_VALUES:
+            raise TooLarge(f"the body holds more than {MAX_VALUES} JSON values; send it in parts")
         level = [
             child
             for parent in level
             for child in (parent.values() if isinstance(parent, dict) else parent)
             if isinstance(child, dict | list)
         ]
-    return depth
+        if not level:
+            return
+    raise BadRequest(_TOO_DEEP)

@@ -85,6 +85,7 @@ def test_deltas_join_to_each_instances_prediction(service, expected):
         (b'{"instances":' + b"[" * 64 + b"]" * 64 + b"}", 400, "more than 64 levels"),
         (b"[" * 100_000, 400, "more than 64 levels"),
         (b'{"instances":[' + b"[]," * limits.MAX_BRACKETS + b"[]]}", 413, "brackets"),
+        ({"instances": [{"prompt": "a", "stop": [0] * limits.MAX_VALUES}]}, 413, "JSON values"),
         (b" " * (limits.MAX_BODY_BYTES + 1), 413, "16 MiB"),
         ({"instances": ["a"] * (limits.MAX_INSTANCES + 1)}, 413, "4097 instances"),
         ({"instances": [{}] * 4000, "parameters": {"prompt": "a" * 20_000}}, 413, "once for each instance"),
