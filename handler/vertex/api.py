@@ -32,6 +32,10 @@ class VertexError(MarulaError):
     status = 502
 
 
+class Rejected(VertexError):
+    """Google Cloud refused the call or gave it up. After any other error, the work may go on."""
+
+
 @contextmanager
 def calling(step: str) -> Iterator[None]:
     """Turn what Google's clients raise into one line that names the step."""
@@ -42,7 +46,8 @@ def calling(step: str) -> Iterator[None]:
         # Over REST, the message starts with the request's method and URL.
         message = str(error.message)
         cause = message.partition(": ")[2] if message.partition(" ")[2].startswith("http") else message
-        raise VertexError(f"{step} failed: {' '.join(cause.split())}") from error
+        kind = Rejected if isinstance(error, exceptions.ClientError) else VertexError
+        raise kind(f"{step} failed: {' '.join(cause.split())}") from error
     except exceptions.RetryError as error:
         raise VertexError(f"{step} failed: Google Cloud did not answer; check the network") from error
 
@@ -159,7 +164,7 @@ class Vertex:
             self._console.print(f"{step}...")
             done = self._finish(step, MessageToDict(started))
             if "error" in done:
-                raise exceptions.GoogleAPICallError(done["error"].get("message", "no cause was given"))
+                raise exceptions.ClientError(done["error"].get("message", "no cause was given"))
             return done
 
     def _finish(self, step: str, operation: Json) -> Json:

@@ -10,7 +10,7 @@ from rich.console import Console
 from ..errors import MarulaError, UsageError
 from ..messages import Json
 from . import staging
-from .api import Vertex, VertexError
+from .api import Rejected, Vertex, VertexError
 from .client import EndpointClient, failure_of
 from .ownership import is_marula_deployment, labels_of, resource_id
 from .plan import Plan
@@ -99,15 +99,20 @@ class Rollout:
             if not plan.is_scaled_like(found):
                 self._vertex.rescale(plan.deployment_resource | {"id": found["id"]})
             return found["id"], False
-        self._notes = [
-            f"The container's last log lines hold the cause: {plan.logs_command}",
-            "A deployment that Vertex AI goes on with costs money; the next run waits for it.",
-        ]
         # Beside others it starts with no traffic, so a run that is killed here leaves them as they are.
         traffic = {} if others(self._vertex.traffic()) else {"0": 100}
-        deployment = self._vertex.deploy(plan.deployment_resource, traffic)
-        self._notes = []
-        return deployment, True
+        try:
+            return self._vertex.deploy(plan.deployment_resource, traffic), True
+        except Rejected:
+            self._notes = [
+                f"If the container started, its last log lines hold the cause: {plan.logs_command}"
+            ]
+            raise
+        except (MarulaError, KeyboardInterrupt):
+            self._notes = [
+                "Vertex AI may go on with the deployment, which costs money. Run this again to finish."
+            ]
+            raise
 
     def _switch(self, deployment: str, is_new: bool) -> None:
         """Move the traffic and test it, or else leave the endpoint as it was."""

@@ -137,6 +137,11 @@ def with_unknown_architecture(folder, adapter):
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "unheard_of"}))
 
 
+def saved_by_notepad(folder, adapter):
+    config = folder / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+
+
 def with_another_models_adapter(folder, adapter):
     tiny.causal_lm(folder, hidden_size=32)
     return "--adapter", adapter
@@ -153,6 +158,7 @@ def with_a_deeper_models_adapter(folder, adapter):
         (cut_short, "model.safetensors is cut short"),
         (without_tokenizer, "model holds no tokenizer"),
         (with_unknown_architecture, "unheard_of"),
+        (saved_by_notepad, "byte-order mark"),
         (with_another_models_adapter, "its config and the model need"),
         (with_a_deeper_models_adapter, "match nothing"),
     ],
@@ -167,16 +173,24 @@ def test_a_faulty_model_is_refused_first(
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("kind", "options", "quantization"),
     [
-        {"use_dora": True, "modules_to_save": ["embed_tokens", "lm_head"]},
-        {"target_modules": ["embed_tokens", "q_proj"]},
-        {"trainable_token_indices": [5, 6]},
+        ("llama", {"use_dora": True, "modules_to_save": ["embed_tokens", "lm_head"]}, None),
+        ("llama", {"target_modules": ["embed_tokens", "q_proj"]}, None),
+        ("llama", {"trainable_token_indices": [5, 6]}, None),
+        ("llama", {"init_lora_weights": "pissa"}, None),
+        ("llama", {}, "4bit"),
+        ("gpt2", {"use_dora": True, "bias": "all", "fan_in_fan_out": True}, None),
+        ("t5", {}, None),
     ],
 )
-def test_sound_adapters_pass_the_rehearsal(tiny_llama, tmp_path, options):
-    adapter = tiny.lora(tiny_llama, tmp_path / "adapter", **options)
-    assert list(read_bundle(Settings(model=str(adapter))).parts) == ["model", "adapters/default"]
+def test_sound_adapters_pass_the_rehearsal(tmp_path, kind, options, quantization):
+    make, adapt = (
+        (tiny_seq2seq.seq2seq_lm, tiny_seq2seq.lora) if kind == "t5" else (tiny.causal_lm, tiny.lora)
+    )
+    adapter = adapt(make(tmp_path / "base", kind), tmp_path / "adapter", **options)
+    bundle = read_bundle(Settings(model=str(adapter), quantization=quantization))
+    assert list(bundle.parts) == ["model", "adapters/default"]
 
 
 @pytest.mark.parametrize(

@@ -211,10 +211,17 @@ def test_an_interrupted_run_is_taken_up_without_a_second_deployment(deploy, vert
         patch.setattr(api, "time", SimpleNamespace(monotonic=time.monotonic, sleep=interrupt))
         ran = deploy(tiny_llama)
     assert (ran.code, deployed(vertex)) == (1, [])
-    assert "goes on" in ran.err
+    assert "may go on" in ran.err
 
     assert deploy(tiny_llama).code == 0
     assert vertex.changes.count("deploy_model") == len(deployed(vertex)) == 1
+
+
+def test_a_private_endpoint_is_refused(deploy, vertex, tiny_llama):
+    vertex.add_foreign("chat")
+    vertex.endpoints["chat"]["network"] = "projects/123456/global/networks/inner"
+    assert "is private" in deploy(tiny_llama).err
+    assert vertex.changes == []
 
 
 def test_a_refusal_is_one_line(deploy, vertex, tiny_llama):
