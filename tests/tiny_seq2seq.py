@@ -29,6 +29,7 @@ KINDS = {
     "umt5": ("umt5", _GATED),
     "bart": ("bart", _PLACED),
     "mbart": ("mbart", _PLACED | {"scale_embedding": True}),
+    "mbart25": ("mbart", _PLACED),
     "marian": ("marian", _PLACED | {"scale_embedding": True}),
     "pegasus": ("pegasus", _PLACED),
     "nllb": ("m2m_100", _PLACED | {"scale_embedding": False}),
@@ -67,9 +68,10 @@ def _tokenizer(kind, scratch):
             vocab={piece: index for index, piece in enumerate(pieces)},
             extra_special_tokens=["eng_Latn", "fra_Latn", "deu_Latn"],
         )
-    if kind == "mbart":
+    if kind in ("mbart", "mbart25"):
         pieces = ["<s>", "<pad>", "</s>", "<unk>", *_pieces()]
-        return transformers.MBart50Tokenizer(vocab=[(piece, -1.0) for piece in pieces])
+        tokenizer_class = transformers.MBart50Tokenizer if kind == "mbart" else transformers.MBartTokenizer
+        return tokenizer_class(vocab=[(piece, -1.0) for piece in pieces])
     if "d_kv" in KINDS[kind][1]:
         tags = ["<2de>", "<2fr>", "<2zh_Hant>"] if kind == "madlad" else []
         pieces = ["<pad>", "</s>", "<unk>", *tags, *_pieces()]

@@ -18,7 +18,7 @@ from ..quantization.base import choose_mode
 from ..quantization.bnb import BitsAndBytesMode
 from ..weights.configs import CONFIG, PIPELINE_CONFIG, Config, read_config
 from .base import ModelSpec
-from .loading import explained, load_model, weight_options
+from .loading import explained, load_model, load_tokenizer, weight_options
 
 DPM_SOLVER_STEPS = 25
 _DENOISERS = ("unet", "transformer", "decoder")
@@ -138,28 +138,30 @@ def _load_parts(index: Config, spec: ModelSpec) -> dict[str, Any]:
         library, class_name = map(str, entry)
         home = {"diffusers": diffusers, "transformers": transformers}.get(library)
         part_class: Any = getattr(home or getattr(diffusers.pipelines, library, None), class_name, None)
-        if not (isinstance(part_class, type) and issubclass(part_class, torch.nn.Module)):
-            continue
-        folder = spec.folder / name
-        if not folder.is_dir():
+        if not (spec.folder / name).is_dir():
             raise ModelError(f"{spec.folder} lacks the folder {name}, which its {PIPELINE_CONFIG} lists")
-        options = weight_options(folder)
-        if not (options["use_safetensors"] or spec.settings.trust_remote_code):
-            raise ModelError(
-                f"{folder} has only pickled weights; save them as safetensors, or set TRUST_REMOTE_CODE=true"
-            )
-        if issubclass(part_class, transformers.PreTrainedModel):
-            plain = spec.settings.model_copy(update={"quantization": None})
-            parts[name] = load_model(part_class, replace(spec, folder=folder, settings=plain, adapters={}))
-            continue
-        load = partial(_load_diffusers_model, part_class, folder, spec, **options)
-        wanted = spec.settings.quantization if name in _DENOISERS else None
-        stored = read_config(folder / CONFIG).get("quantization_config")
-        mode = choose_mode(wanted, stored, spec.dtype)
-        if isinstance(mode, BitsAndBytesMode) and spec.device.type == "cpu":
-            raise UsageError(f"diffusers runs {mode.name} only on a GPU; on a CPU, use int8 on plain weights")
-        parts[name] = mode.load_denoiser(load)
+        if isinstance(part_class, type) and issubclass(part_class, torch.nn.Module):
+            parts[name] = _load_part(part_class, spec.folder / name, spec)
+        elif home is transformers and "Tokenizer" in class_name:
+            # Only a check: the pipeline loads its own class, but would make up a vocabulary that is missing.
+            load_tokenizer(spec.folder / name, spec)
     return parts
+
+
+def _load_part(part_class: Any, folder: Path, spec: ModelSpec) -> Any:
+    options = weight_options(folder)
+    if not (options["use_safetensors"] or spec.settings.trust_remote_code):
+        raise ModelError(
+            f"{folder} has only pickled weights; save them as safetensors, or set TRUST_REMOTE_CODE=true"
+        )
+    if issubclass(part_class, transformers.PreTrainedModel):
+        plain = spec.settings.model_copy(update={"quantization": None})
+        return load_model(part_class, replace(spec, folder=folder, settings=plain, adapters={}))
+    wanted = spec.settings.quantization if folder.name in _DENOISERS else None
+    mode = choose_mode(wanted, read_config(folder / CONFIG).get("quantization_config"), spec.dtype)
+    if isinstance(mode, BitsAndBytesMode) and spec.device.type == "cpu":
+        raise UsageError(f"diffusers runs {mode.name} only on a GPU; on a CPU, use int8 on plain weights")
+    return mode.load_denoiser(partial(_load_diffusers_model, part_class, folder, spec, **options))
 
 
 def _load_diffusers_model(model_class: Any, folder: Path, spec: ModelSpec, **options: Any) -> Any:

@@ -14,6 +14,7 @@ from torch import nn
 
 from ..devices import free_memory
 from ..errors import MarulaError
+from ..failures import is_out_of_memory
 from ..messages import Json
 from .image_lora import ImageLora
 
@@ -90,7 +91,9 @@ class Renderer:
         try:
             with self._frugal(tiled, sliced):
                 return self._call_pipeline(orders)
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             log.warning("Out of memory for %d images; trying a way that needs less", len(orders))
         if len(orders) > 1:
             return [result for order in orders for result in self._within_memory([order], tiled)]

@@ -29,6 +29,8 @@ _MOST_CHARACTERS_A_TOKEN = 64
 
 class Seq2SeqOptions(DecodingOptions):
     prompt: str
+    # As in transformers, it counts the decoder's start token. `max_tokens` wins over it.
+    max_length: int | None = Field(None, ge=2)
     source_lang: str | None = Field(None, max_length=64)
     target_lang: str | None = Field(None, max_length=64)
     num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
@@ -157,9 +159,9 @@ class Reader:
             reason = f"it is {options.max_tokens}, and the model writes at most {self.output_limit}"
             raise BadRequest(reason, "max_tokens")
         config = self.defaults.config
-        # `max_length` counts the decoder's start token.
         usual = config.max_new_tokens or (config.max_length or 1) - 1 or DEFAULT_MAX_TOKENS
-        return options.max_tokens or min(usual, self.output_limit)
+        wanted = options.max_length - 1 if options.max_length else usual
+        return options.max_tokens or min(wanted, self.output_limit)
 
 
 def _limit(config: Any, side: str, wanted: int | None) -> int:

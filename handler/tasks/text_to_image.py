@@ -1,6 +1,5 @@
 """The text-to-image task: checks requests, groups those that can share a batch, and polls the render."""
 
-import logging
 import secrets
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from ..errors import BadRequest, MarulaError, import_extra
+from ..failures import explain
 from ..messages import Event, Json
 from .base import Job, ModelSpec, Options, Task
 from .library_defaults import set_library_defaults
@@ -19,8 +19,6 @@ import_extra("diffusers", "diffusers", "text-to-image")
 from .image_lora import ImageLora  # noqa: E402
 from .image_pipeline import ImageModel  # noqa: E402
 from .image_render import Abandoned, Order, Recipe, Renderer  # noqa: E402
-
-log = logging.getLogger(__name__)
 
 MAX_SIDE = 2048
 MAX_STEPS = 150
@@ -123,8 +121,7 @@ class TextToImage(Task):
         except Abandoned:
             return []
         except Exception as error:
-            log.exception("A render failed")
-            results = [MarulaError(f"{type(error).__name__} in the model") for _ in self._batch]
+            results = [explain(error, "drawing the image")] * len(self._batch)
         events = []
         for job, result in zip(self._batch, results, strict=True):
             if job in self._jobs:

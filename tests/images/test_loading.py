@@ -64,6 +64,19 @@ def test_weights_that_are_cut_short_or_absent_are_refused(folder):
         serve(folder)
 
 
+def test_a_tokenizer_without_its_vocabulary_is_refused(folder):
+    (folder / "tokenizer" / "tokenizer.json").unlink()
+    with pytest.raises(ModelError, match="holds no tokenizer"):
+        serve(folder)
+
+
+@pytest.mark.parametrize("name", ["model_index.json", "scheduler/scheduler_config.json", "unet/config.json"])
+def test_a_config_with_a_byte_order_mark_is_named(folder, name):
+    (folder / name).write_text((folder / name).read_text(), encoding="utf-8-sig")
+    with pytest.raises(ModelError, match=f"{name.rpartition('/')[2]} .*starts with a byte-order mark"):
+        serve(folder)
+
+
 def test_pickles_load_only_when_trusted(bases, folder):
     [file] = (folder / "unet").glob("*.safetensors")
     torch.save(load_file(file), file.with_suffix(".bin"))

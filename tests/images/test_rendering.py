@@ -112,16 +112,17 @@ def test_steps_return_during_a_render_which_stops_when_its_last_client_leaves(ru
     assert calls == ([2] * 6 + [1] if stayers else [1, 1])
 
 
-def test_a_failed_render_fails_only_its_own_batch(runtime, before_unet):
+def test_a_failed_render_fails_only_its_own_batch(runtime, before_unet, caplog):
     def fail_if_wide(latents):
         if latents.shape[-1] == 32:
-            raise RuntimeError("a secret prompt")
+            raise RuntimeError(PROMPT)
 
     before_unet(fail_if_wide)
     runtime.submit(Request("wide", [INSTANCE | {"width": 64}]))
     runtime.submit(Request("fine", [INSTANCE]))
     failed, fine = finish(runtime)
-    assert str(failed.error) == "RuntimeError in the model"
+    assert "RuntimeError while drawing" in str(failed.error)
+    assert PROMPT not in caplog.text + str(failed.error)
     assert fine.result["seed"] == 7
 
 
@@ -153,7 +154,7 @@ def test_out_of_memory_it_splits_the_batch_then_tiles_then_slices(runtime, pipel
         sliced = "Sliced" in str(model.denoiser.attn_processors)
         tried.append((len(latents) // 2, model.pipeline.vae.use_tiling, sliced))
         if not sliced or latents.shape[-1] > 16:
-            raise torch.OutOfMemoryError
+            raise torch.OutOfMemoryError("CUDA out of memory")
 
     before_unet(need_slices)
     results = runtime.predict([INSTANCE | {"steps": 1}] * 2)

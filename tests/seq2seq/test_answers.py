@@ -50,6 +50,29 @@ def test_language_codes_mark_the_source_and_force_the_first_token(
     assert target in runtime.describe()["languages"]
 
 
+def test_the_first_mbart_starts_its_answer_with_the_language(seq2seq_folder, seq2seq_runtime):
+    folder = seq2seq_folder("mbart25")
+    start = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("ro_RO")
+    expected = reference_answers(
+        folder, PROMPTS, src_lang="de_DE", decoder_start_token_id=start, max_length=9
+    )
+    codes = {"source_lang": "de_DE", "target_lang": "ro_RO"}
+    assert answers(seq2seq_runtime("mbart25"), PROMPTS, max_length=9, **codes) == expected
+
+
+def test_an_adapter_brings_its_own_tokenizer(seq2seq_folder, tmp_path):
+    base = seq2seq_folder("t5")
+    tiny_seq2seq.lora(base, tmp_path)
+    AutoTokenizer.from_pretrained(seq2seq_folder("madlad")).save_pretrained(tmp_path)
+    runtime = serve(base, adapter=str(tmp_path))
+    [result] = runtime.predict([{"prompt": "A", "target_lang": "de", "max_tokens": 1}])
+    assert result["prompt_tokens"] == len(AutoTokenizer.from_pretrained(tmp_path)("<2de> A").input_ids)
+    with pytest.raises(BadRequest, match="the tokenizer knows and the model does not"):
+        runtime.predict([{"prompt": "yellow"}])
+    with pytest.raises(BadRequest, match="no language codes"):
+        runtime.predict([{"prompt": "A", "target_lang": "de", "adapter": "base"}])
+
+
 def test_madlad_gets_its_target_as_a_tag(seq2seq_folder, seq2seq_runtime):
     tagged = [f"<2zh_Hant> {prompt}" for prompt in PROMPTS]
     expected = reference_answers(seq2seq_folder("madlad"), tagged, max_new_tokens=8)
