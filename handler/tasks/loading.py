@@ -51,6 +51,8 @@ def load_tokenizer(folder: Path, spec: ModelSpec) -> Any:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=spec.settings.trust_remote_code
             )
+            # Some faults in its config show only when it is used.
+            tokenizer("a")
         except (OSError, TypeError, ValueError):
             if files:
                 raise
@@ -210,6 +212,8 @@ def _reason(error: Exception) -> str:
         )
     if isinstance(error, pickle.UnpicklingError):
         return "a .bin file holds more than tensors, and is not unpickled. Save the model as safetensors."
+    if isinstance(error, KeyError):
+        return f"the name {error} is missing or unknown"
     if str(error).startswith("Unrecognized configuration class"):
         return f"{str(error).splitlines()[0]} Set the task that the model was made for."
     return " ".join(str(error).split())[:400] or type(error).__name__

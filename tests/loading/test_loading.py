@@ -141,6 +141,20 @@ def test_a_json_file_that_transformers_cannot_read_is_named(folder, name, change
         load_tokenizer(folder, spec(folder))
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("config.json", {"hidden_act": "SILU"}, "the name 'SILU' is missing or unknown"),
+        ("tokenizer_config.json", {"model_max_length": "512"}, "the tokenizer in .* cannot be loaded"),
+    ],
+)
+def test_a_mistyped_value_is_refused_at_once(folder, name, change, cause):
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_bytes()) | change))
+    with pytest.raises(ModelError, match=cause):
+        load(folder)
+        load_tokenizer(folder, spec(folder))
+
+
 def test_the_generation_config_holds(folder):
     (folder / "generation_config.json").write_bytes(
         json.dumps({"eos_token_id": [7]}, indent=1).replace("\n", "\r\n").encode()
