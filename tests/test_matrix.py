@@ -139,7 +139,8 @@ def t5(tmp_path_factory):
 
 @every_precision
 @every_mode
-def test_text_generation(llama, mode, precision):
+def test_text_generation(llama, mode, precision, caplog):
+    caplog.set_level("INFO", "marula")
     found, wanted = [], []
     for model, ids, result in llama.answers(
         mode, precision, max_tokens=6, temperature=0, ignore_eos=True, logprobs=8
@@ -154,6 +155,7 @@ def test_text_generation(llama, mode, precision):
         for row, position in zip(rows, result["logprobs"], strict=True):
             found += [each["logprob"] for each in position["top"]]
             wanted += [row[each["token_id"]] for each in position["top"]]
+    assert "Running on the engine" in caplog.text
     assert len(found) == 12 * 6 * 8
     assert distance(torch.tensor(found), torch.tensor(wanted)) < allowed_error(mode, precision)
 
