@@ -11,6 +11,7 @@ import json
 import os
 import platform
 import re
+import signal
 import socket
 import statistics
 import subprocess
@@ -34,6 +35,8 @@ MARULA = (sys.executable, "-m", "marula")
 COLUMNS = ("ratio", "ttft_p50_ms", "gap_p99_ms", "latency_p50_ms", "requests", "start_s", "peak_mb")
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "NO_GCE_CHECK": "true"}
+# So that a benchmark which is told to stop also stops its servers.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
