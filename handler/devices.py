@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,11 @@ def choose_device(wanted: str, gpu_id: int | None = None) -> torch.device:
     if not available[wanted]:
         raise UsageError(f"device {wanted} was asked for, but torch {torch.__version__} finds none")
     return torch.device("cuda", gpu_id or 0) if wanted == "cuda" else torch.device(wanted)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton kernels and CUDA graphs go to the thread's current GPU, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def runs_bfloat16_natively(device: torch.device) -> bool:

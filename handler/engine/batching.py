@@ -1,12 +1,12 @@
 """Laying a step's chunks end to end, as the arrays that the kernels read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from itertools import accumulate
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..kernels.interface import ADAPTER_RUN, BLOCK, AttentionBackend, PackedBatch
 from .sequence import Chunk
@@ -44,9 +44,9 @@ class HostBatch:
             batch.block_table += blocks + [0] * (batch.table_width - len(blocks))
             batch.logit_rows += range(row + rows - chunk.logit_rows, row + rows)
             if rows <= backend.SHORT_RUN:
-                batch.tiles += _pieces(index, row, rows, 1)
+                batch.tiles += _pieces(index * batch.table_width, row, rows, 1)
             else:
-                long_tiles += _pieces(index, row, rows, backend.TILE_TOKENS)
+                long_tiles += _pieces(index * batch.table_width, row, rows, backend.TILE_TOKENS)
         batch.single_tiles = len(batch.tiles) // 3
         batch.tiles += long_tiles
         # Models need not cope with an empty selection, so one row is computed and thrown away.
@@ -56,17 +56,26 @@ class HostBatch:
             batch.logit_adapter_runs = _runs(logit_route(chunks), adapter_slots)
         return batch
 
-    def to(self, device: torch.device) -> PackedBatch:
-        """Move it in one transfer."""
-        lists = [getattr(self, each.name) for each in fields(self)[:-2]]
-        # Each array starts on a 16-byte boundary: Triton compiles a kernel anew for each alignment.
-        starts = list(accumulate((len(each) + -len(each) % 4 for each in lists), initial=0))
-        flat = np.zeros(starts[-1], np.int32)
-        for start, each in zip(starts, lists, strict=False):
-            flat[start : start + len(each)] = each
-        moved = torch.from_numpy(flat).to(device, non_blocking=True)
-        tokens, positions, slots, table, tiles, logit_rows, runs, logit_runs = (
-            moved[start : start + len(each)] for start, each in zip(starts, lists, strict=False)
+    def _placed(self) -> Iterator[tuple[list[int], slice]]:
+        """Each list, and its place in the flat array. The table is last, so its size moves nothing."""
+        start = 0
+        lists = (self.tokens, self.positions, self.slots, self.tiles, self.logit_rows)
+        for each in (*lists, self.adapter_runs, self.logit_adapter_runs, self.block_table):
+            yield each, slice(start, start + len(each))
+            # On a 16-byte boundary: Triton compiles a kernel anew for each alignment.
+            start += len(each) + -len(each) % 4
+
+    def flatten(self) -> Tensor:
+        placed = list(self._placed())
+        flat = np.zeros(placed[-1][1].stop, np.int32)
+        for each, place in placed:
+            flat[place] = each
+        return torch.from_numpy(flat)
+
+    def view(self, flat: Tensor) -> PackedBatch:
+        """The batch whose tensors lie in a copy of `flatten`'s."""
+        tokens, positions, slots, tiles, logit_rows, runs, logit_runs, table = (
+            flat[place] for _, place in self._placed()
         )
         return PackedBatch(
             tokens,
@@ -75,10 +84,13 @@ class HostBatch:
             table.view(-1, self.table_width),
             tiles.view(-1, 3),
             self.single_tiles,
-            None if len(logit_rows) == len(tokens) else logit_rows,
+            None if len(self.logit_rows) == len(self.tokens) else logit_rows,
             runs.view(-1, 3) if self.adapter_runs else None,
             logit_runs.view(-1, 3) if self.logit_adapter_runs else None,
         )
+
+    def to(self, device: torch.device) -> PackedBatch:
+        return self.view(self.flatten().to(device, non_blocking=True))
 
 
 Route = list[tuple["Adapter | None", int]]

@@ -14,6 +14,7 @@ from ..settings import Settings
 from .checks import CHECK_BLOCKS, Reference
 from .fused_model import FusedModel
 from .generate_engine import GenerateEngine, leave_choices_to_marula
+from .graphs import Graphs
 from .paged_engine import PagedEngine
 from .paged_model import PagedModel, Unsupported
 from .runner import Runner
@@ -97,11 +98,9 @@ def _fastest_runner(
 
 
 def _add_graphs(runner: Runner, sizes: Sizes, sequences: int, reference: Reference) -> None:
-    from .graphs import Graphs
-
     assert runner.fused
-    graphs = Graphs(runner.fused, runner.paged.layers[0].device, sequences, sizes.context_length)
     if sizes.blocks >= CHECK_BLOCKS:
+        graphs = Graphs(runner.fused, runner.device, sequences, sizes)
         reference.check_paged(Runner(runner.paged, runner.fused, graphs))
         runner.graphs = graphs
 

@@ -1,4 +1,4 @@
-"""The common pre-norm decoder as a few kernels a layer. It runs on the plain model's own weights and caches."""
+"""The common pre-norm decoder as a few kernels a layer. It shares the plain model's weights."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -130,8 +130,8 @@ class FusedModel:
         """What a recorded graph takes for granted about the adapters."""
         return tuple(projection.max_rank for projection in self._projections)
 
-    def __call__(self, batch: PackedBatch) -> Tensor:
-        """The logits of the batch's logit rows."""
+    def hidden(self, batch: PackedBatch) -> Tensor:
+        """What the head reads, for the batch's logit rows."""
         ops, eps, runs = self.backend, self._eps, batch.adapter_runs
         angles = {rotary: self._angles(rotary, batch.positions) for rotary in self._rotaries}
         residual = self._model.model.embed_tokens(batch.tokens).to(self._type)
@@ -150,7 +150,10 @@ class FusedModel:
             update = layer.down(ops.gate(hidden, layer.activation), runs)
             if layer.mlp_output_norm is not None:
                 update = ops.add_and_norm(update, None, layer.mlp_output_norm, eps)
-        logits = self._head(ops.add_and_norm(residual, update, self._final_norm, eps), runs)
+        return ops.add_and_norm(residual, update, self._final_norm, eps)
+
+    def logits(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
+        logits = self._head(hidden, batch.logit_adapter_runs)
         return logits.div_(self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits
 
     def _angles(self, rotary: str, positions: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class SchemaCompiler:
             raise BadRequest(str(error), "json_schema") from None
 
     def compile(self, schema: dict[str, Any]) -> Processor:
-        text = json.dumps(schema)
+        text = json.dumps(json.loads(json.dumps(schema), parse_float=_whole_if_possible))
         if len(text) > MAX_SCHEMA_BYTES:
             raise BadRequest(
                 f"it has {len(text):,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}", "json_schema"
@@ -42,6 +42,11 @@ class SchemaCompiler:
         if matcher.is_error():
             raise BadRequest(matcher.get_error().partition("\n")[0], "json_schema")
         return _SchemaMask(matcher)
+
+
+def _whole_if_possible(number: str) -> float:
+    """Vertex's SDK sends every number as a float, and llguidance wants `minItems` to be an integer."""
+    return int(number[:-2]) if number.endswith(".0") else float(number)
 
 
 class _SchemaMask:

@@ -21,7 +21,8 @@ class Projection:
         self._product = join_linears(list(parts.values()))
         self._widths = [part.out_features for part in parts.values()]
         # It holds addresses of the adapters' own tensors. A slot is not read once its adapter is unloaded.
-        self._table = torch.zeros(adapter_slots, len(parts), 5, dtype=torch.int64, device=device)
+        with torch.inference_mode(False):
+            self._table = torch.zeros(adapter_slots, len(parts), 5, dtype=torch.int64, device=device)
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         entries = []

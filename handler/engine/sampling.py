@@ -102,7 +102,7 @@ def shape_scores(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _penalties(draw: Draw, row: int, vocabulary: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Repetition counts the prompt too, as in transformers. The other two count the answer, as OpenAI's do."""
+    """Repetition counts the prompt too, as in transformers. OpenAI's two count only the answer."""
     sampling, history = draw.sampling, np.array(draw.tokens, dtype=np.int64)
     seen, which = np.unique(history, return_inverse=True)
     counts = np.bincount(which[draw.prompt_length :], minlength=len(seen))

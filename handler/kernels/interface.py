@@ -1,6 +1,7 @@
 """What the engine asks of a device. `cpu.operations`, `cuda.operations` and `portable` each provide it."""
 
 from dataclasses import dataclass, field
+from math import pi, sqrt
 from typing import Literal, Protocol
 
 import torch
@@ -12,6 +13,8 @@ BLOCK = 32
 ADAPTER_RUN = 16
 
 Activation = Literal["silu", "gelu_tanh"]
+# Each is x * sigmoid(x * (linear + cubic * x * x)), with these two terms.
+ACTIVATION_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (sqrt(8 / pi), sqrt(8 / pi) * 0.044715)}
 
 
 @dataclass
@@ -24,8 +27,8 @@ class PackedBatch:
     slots: Tensor
     # [sequence, index]: the blocks of each sequence, in order.
     block_table: Tensor
-    # [tile, (sequence, first row, rows)]: the rows in pieces that attention works on. The first
-    # `single_tiles` have at most one row each.
+    # [tile, (where its sequence starts in the flattened table, first row, rows)]: the pieces that attention
+    # works on. The first `single_tiles` have at most one row each. Padding has no rows.
     tiles: Tensor
     single_tiles: int
     # The rows whose logits are wanted, or None for all.
@@ -64,7 +67,7 @@ class Rotation:
 
 
 class AttentionBackend(Protocol):
-    # A sequence with at most SHORT_RUN rows in a step gets a tile for each. Longer runs are cut into TILE_TOKENS.
+    # A sequence with at most SHORT_RUN rows in a step gets a tile for each. Others get TILE_TOKENS a tile.
     SHORT_RUN: int
     TILE_TOKENS: int
 
@@ -75,7 +78,7 @@ class AttentionBackend(Protocol):
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rotation | None
     ) -> Tensor:
-        """Rotate, store the keys and values, and attend. `qkv` is [rows, all heads * head_dim], and is spoilt."""
+        """Rotate, store keys and values, and attend. `qkv` is [rows, all heads * head_dim], and is spoilt."""
 
 
 class Backend(AttentionBackend, Protocol):
@@ -91,4 +94,4 @@ class Backend(AttentionBackend, Protocol):
         """Arrange the memory of an adapter's [r, in] and [out, r] for `add_low_rank`. Their values stay."""
 
     def add_low_rank(self, x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
-        """Add each run's adapter to `out`. `table` is int64 [slot, part, (a, b, rank, first output, outputs)]."""
+        """Add each run's adapter to `out`. `table` is [slot, part, (a, b, rank, first output, outputs)]."""

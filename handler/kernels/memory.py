@@ -29,7 +29,7 @@ def reserve(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> T
 def release_mapped_pages(weight: Tensor) -> None:
     """Unmap a weight that nothing will read again, if it lies in a mapped checkpoint file.
 
-    The file stays mapped while any of its tensors lives, and every page that was read counts as the process's.
+    The file stays mapped while any of its tensors lives, and each page that was read counts as used.
     """
     if sys.platform != "linux" or weight.device.type != "cpu" or weight.untyped_storage().resizable():
         return

@@ -25,13 +25,13 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: 
     layer.keys.flatten(0, 1)[batch.slots] = keys
     layer.values.flatten(0, 1)[batch.slots] = values
     out = torch.empty_like(queries)
-    singles, positions = batch.tiles[: batch.single_tiles], batch.positions
+    singles, positions, width = batch.tiles[: batch.single_tiles], batch.positions, batch.block_table.shape[1]
     if len(singles):
         rows = singles[:, 1]
-        table = batch.block_table[singles[:, 0]]
+        table = batch.block_table[singles[:, 0] // width]
         out[rows] = _attend(queries[rows, None], positions[rows, None], table, layer)[:, 0]
-    for sequence, row, count in batch.tiles[batch.single_tiles :].tolist():
-        run = slice(row, row + count)
+    for start, row, count in batch.tiles[batch.single_tiles :].tolist():
+        run, sequence = slice(row, row + count), start // width
         out[run] = _attend(
             queries[None, run], positions[None, run], batch.block_table[None, sequence], layer
         )[0]

@@ -3,7 +3,7 @@ from marula.settings import Settings
 
 
 def runtime_for(folder, **settings):
-    return Runtime(Settings(model=str(folder), **{"precision": "float32"} | settings))
+    return Runtime(Settings(model=str(folder), **{"precision": "float32", "max_batch": 16} | settings))
 
 
 def texts_of(runtime, prompts, **options):
@@ -12,6 +12,9 @@ def texts_of(runtime, prompts, **options):
 
 def path_of(runtime):
     runner = getattr(runtime.task.engine, "runner", None)
-    return (
-        "generate" if runner is None else "graphs" if runner.graphs else "fused" if runner.fused else "paged"
-    )
+    if runner is None:
+        return "generate"
+    if runtime.device.type == "cuda":
+        assert runner.paged.backend.__name__.endswith("cuda.operations")
+        assert bool(runner.graphs) == bool(runner.fused)
+    return "fused" if runner.fused else "paged"

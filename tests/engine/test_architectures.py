@@ -48,7 +48,7 @@ FAMILIES = {
 def test_greedy_answers_equal_transformers(family, tmp_path):
     path, model_type, shape = FAMILIES[family]
     folder, prompts = tiny.causal_lm(tmp_path, model_type, **shape), tiny.prompts(6)
-    runtime = runtime_for(folder, device="cpu")
+    runtime = runtime_for(folder)
     assert path_of(runtime) == path
     expected = tiny.reference_texts(folder, prompts, 12)
     assert len(set(expected)) > 3
@@ -60,6 +60,6 @@ def test_greedy_answers_equal_transformers(family, tmp_path):
 def test_half_precision_stays_near_float32(family, precision, tolerance, tmp_path):
     path, model_type, shape = FAMILIES[family]
     folder = tiny.causal_lm(tmp_path, model_type, dtype=getattr(torch, precision), **shape)
-    runtime = runtime_for(folder, precision=precision, device="cpu")
+    runtime = runtime_for(folder, precision=precision)
     assert path_of(runtime) == path
     assert tiny.logprob_drift(runtime, folder, tiny.prompts(4)) < tolerance

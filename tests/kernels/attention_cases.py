@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import torch
@@ -32,7 +33,7 @@ def textbook(qkv, layer, angles, norms):
     return torch.einsum("htc,chd->thd", scores.softmax(-1), v).flatten(1)
 
 
-def check_attention(backend, dtype, device, seed, rotates=True, longest=150, shape=None):
+def check_attention(backend, dtype, device, seed, rotates=True, longest=150, shape=None, chunk_sizes=None):
     """Feed a few sequences in random chunks, through shuffled blocks of a cache that is full of NaN."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -42,6 +43,8 @@ def check_attention(backend, dtype, device, seed, rotates=True, longest=150, sha
         kv_heads * group, kv_heads, head_dim, 0.3, window, softcap, dtype, torch.device(device)
     )
     lengths = [rng.randint(1, longest) for _ in range(rng.randint(1, 3))]
+    if chunk_sizes:
+        lengths, layer.window = [longest], 0
     blocks = list(range(sum(-(-length // BLOCK) for length in lengths)))
     backend.allocate(layer, len(blocks))
     layer.keys.fill_(torch.nan)
@@ -60,8 +63,10 @@ def check_attention(backend, dtype, device, seed, rotates=True, longest=150, sha
         )
         inputs[sequence] = torch.randn(length, (layer.heads + 2 * kv_heads) * head_dim).to(dtype)
         outputs[sequence] = []
+    sizes = itertools.cycle(chunk_sizes or [[1, 1, 3, 30, longest]])
     while live := [each for each in inputs if each.uncomputed]:
-        chunks = [Chunk(each, min(each.uncomputed, rng.choice([1, 1, 3, 30, longest]))) for each in live]
+        choices = next(sizes)
+        chunks = [Chunk(each, min(each.uncomputed, rng.choice(choices))) for each in live]
         batch = HostBatch.of(chunks, backend, {}).to(layer.device)
         qkv = torch.cat([inputs[each.sequence][each.sequence.computed :][: each.count] for each in chunks])
         rotation = None

@@ -161,9 +161,9 @@ def _attend_tiles(
     while item < tile_count * kv_heads:
         kv_head, index = divmod(item, tile_count)
         entry = ints(tiles + 12 * (tile_count - 1 - index))
-        sequence, row, all_pairs = entry[0], entry[1], entry[2] * (heads // kv_heads)
+        blocks, row, all_pairs = entry[0], entry[1], entry[2] * (heads // kv_heads)
         rows = (qkv + 4 * head_dim * row * (heads + 2 * kv_heads), out + 4 * head_dim * row * heads)
-        place = (np.int64(ints(positions)[row]), table + 4 * sequence * table_width, kv_head)
+        place = (np.int64(ints(positions)[row]), table + 4 * blocks, kv_head)
         for first in range(0, all_pairs, TILE_ROWS):
             piece = rows + place + (first, min(TILE_ROWS, all_pairs - first))
             _attend(layout, piece, shape, cache, window, scale, softcap, scratch)
@@ -173,7 +173,7 @@ def _attend_tiles(
 
 @functools.cache
 def attention_kernel(item_bytes: int) -> Callable[..., None]:
-    """For a cache of bfloat16 (2 bytes) or float32 (4). Tuples of addresses and sizes are named where used."""
+    """For a cache of bfloat16 (2 bytes) or float32 (4). The routines name the tuples' parts."""
     layout = BFLOAT16 if item_bytes == 2 else FLOAT32
 
     @kernel

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..interface import BLOCK, Activation, AttentionLayer, PackedBatch, Rotation
+from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, PackedBatch, Rotation
 from ..memory import reserve
 from . import low_rank, rows
 from .attention import attention_kernel
@@ -78,13 +78,12 @@ def add_and_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
 def gate(gate_and_up: Tensor, activation: Activation) -> Tensor:
     count, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
     out = torch.empty(count, width, dtype=torch.float32)
-    terms = rows.SILU_TERMS if activation == "silu" else rows.GELU_TERMS
-    rows.gate(gate_and_up.data_ptr(), out.data_ptr(), count, width, *terms)
+    rows.gate(gate_and_up.data_ptr(), out.data_ptr(), count, width, *ACTIVATION_TERMS[activation])
     return out
 
 
 def lay_out_low_rank(a: Tensor, b: Tensor) -> None:
-    # One buffer, with `a` first and spare room at the end, because a tile reads a whole panel past `a`'s rank.
+    # One buffer with room to spare, because a tile reads a whole panel, past the end of `a`.
     memory = torch.zeros(a.numel() + b.numel() + PANEL, dtype=torch.float32)
     for matrix, place in zip((a, b), memory.split([a.numel(), b.numel(), PANEL]), strict=False):
         matrix.data = place.view(matrix.shape[::-1]).T.copy_(matrix)

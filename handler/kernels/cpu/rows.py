@@ -8,10 +8,6 @@ from numba import prange
 from .scalars import floats, sigmoid
 from .target import kernel, routine
 
-# With these, x * sigmoid(x * (LINEAR + CUBIC * x * x)) is GELU's tanh form.
-GELU_TERMS = (2 * (2 / np.pi) ** 0.5, 2 * (2 / np.pi) ** 0.5 * 0.044715)
-SILU_TERMS = (1.0, 0.0)
-
 
 @routine
 def norm_row(source: Any, weight: Any, target: Any, width: int, eps: float) -> None:

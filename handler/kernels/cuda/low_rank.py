@@ -1,0 +1,76 @@
+"""LoRA for rows of many adapters in two launches. The table holds each adapter's own addresses."""
+
+import triton
+import triton.language as tl
+
+from ..interface import ADAPTER_RUN
+
+RUN = tl.constexpr(ADAPTER_RUN)
+
+
+@triton.jit
+def _entry(table: tl.tensor, runs: tl.tensor, PARTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's row of the table, and its run's first row and length."""
+    run = runs + 3 * tl.program_id(0)
+    return table + 5 * (tl.load(run) * PARTS + tl.program_id(1)), tl.load(run + 1), tl.load(run + 2)
+
+
+@triton.jit
+def shrink(
+    x: tl.tensor,
+    middle: tl.tensor,
+    table: tl.tensor,
+    runs: tl.tensor,
+    INPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """middle[row, part, split] = x[row] times `a`, over one split of the inputs."""
+    entry, first, count = _entry(table, runs, PARTS)
+    rank = tl.load(entry + 2)
+    if count == 0 or rank == 0:
+        return
+    a = tl.multiple_of(tl.load(entry).to(tl.pointer_type(x.dtype.element_ty)), 16)
+    line, inner = tl.arange(0, RUN)[:, None], tl.arange(0, RANK)
+    row, split = (first + line).to(tl.int64), tl.program_id(2)
+    total = tl.zeros((RUN, RANK), tl.float32)
+    for start in range(split * DEPTH, INPUTS, SPLITS * DEPTH):
+        k = start + tl.arange(0, DEPTH)[None, :]
+        rows = tl.load(x + row * INPUTS + k, (line < count) & (k < INPUTS), 0)
+        weights = tl.load(a + inner[:, None] * INPUTS + k, (inner[:, None] < rank) & (k < INPUTS), 0)
+        total = tl.dot(rows, tl.trans(weights), total, input_precision="ieee")
+    tl.store(middle + ((row * PARTS + tl.program_id(1)) * SPLITS + split) * RANK + inner, total, line < count)
+
+
+@triton.jit
+def expand(
+    middle: tl.tensor,
+    out: tl.tensor,
+    table: tl.tensor,
+    runs: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    """Add `middle` times `b`, which lies transposed, to the pieces of each part's outputs."""
+    entry, first, count = _entry(table, runs, PARTS)
+    rank, first_output, outputs = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+    if count == 0 or tl.program_id(2) * PIECE >= outputs:
+        return
+    b = tl.load(entry + 1).to(tl.pointer_type(out.dtype.element_ty))
+    line, inner = tl.arange(0, RUN)[:, None], tl.arange(0, RANK)
+    row = (first + line).to(tl.int64)
+    shrunk = tl.zeros((RUN, RANK), tl.float32)
+    for split in tl.static_range(SPLITS):
+        shrunk += tl.load(
+            middle + ((row * PARTS + tl.program_id(1)) * SPLITS + split) * RANK + inner, line < count, 0
+        )
+    column = tl.program_id(2) * PIECE + tl.arange(0, PIECE)[None, :]
+    weights = tl.load(b + inner[:, None] * outputs + column, (inner[:, None] < rank) & (column < outputs), 0)
+    target, inside = out + row * OUTPUTS + first_output + column, (line < count) & (column < outputs)
+    before = tl.load(target, inside, 0).to(tl.float32)
+    tl.store(target, tl.dot(shrunk.to(weights.dtype), weights, before, input_precision="ieee"), inside)

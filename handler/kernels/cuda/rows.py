@@ -1,0 +1,40 @@
+"""The operations that work on each row alone. They compute in float32."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_and_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, PADDED)
+    inside, place = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(residual + place, inside, 0)
+    scales = tl.load(weight + column, inside, 0)
+    if update is not None:
+        x += tl.load(update + place, inside, 0)
+        tl.store(residual + place, x, inside)
+    x = x.to(tl.float32)
+    tl.store(out + place, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scales, inside)
+
+
+@triton.jit
+def gate(
+    gate_and_up: tl.tensor,
+    out: tl.tensor,
+    linear: float,
+    cubic: float,
+    WIDTH: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    inside, gates = column < WIDTH, gate_and_up + 2 * WIDTH * row + column
+    x, up = tl.load(gates, inside, 0).to(tl.float32), tl.load(gates + WIDTH, inside, 0).to(tl.float32)
+    tl.store(out + WIDTH * row + column, x * tl.sigmoid(x * (linear + cubic * x * x)) * up, inside)

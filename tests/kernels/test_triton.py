@@ -1,0 +1,42 @@
+"""The Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+from tests.kernels.attention_cases import check_attention
+from tests.kernels.row_cases import check_gate, check_low_rank, check_norm
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter has no bfloat16.
+DTYPES = [torch.float32, torch.bfloat16 if DEVICE == "cuda" else torch.float16]
+pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@pytest.fixture(scope="module")
+def backend():
+    if DEVICE == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    pytest.importorskip("triton")
+    from marula.kernels.cuda import operations
+
+    return operations
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attention(backend, dtype, seed):
+    check_attention(backend, dtype, DEVICE, seed, longest=90)
+
+
+def test_attention_over_a_split_context(backend, dtype):
+    check_attention(backend, dtype, DEVICE, 4, longest=700, shape=(1, 2, 16), chunk_sizes=[[690], [1], [3]])
+
+
+def test_rows(backend, dtype):
+    check_norm(backend, dtype, DEVICE)
+    check_gate(backend, dtype, DEVICE)
+
+
+def test_low_rank(backend, dtype):
+    check_low_rank(backend, dtype, DEVICE)
