@@ -2,9 +2,7 @@
 
 import os
 import platform
-import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,8 +16,8 @@ from . import __version__
 from .errors import MarulaError
 from .settings import Settings, load_settings
 from .storage.progress import format_size
+from .torchserve.launcher import JAVA_ADVICE, OLDEST_JAVA, find_java
 
-JAVA_NEEDED = 17
 LOW_DISK_BYTES = 10 * 10**9
 _SHOWN_LIBRARIES = ("torch", "transformers", "peft", "torchserve")
 _EXTRAS_FOR_DEVELOPERS = ("all", "test")
@@ -43,7 +41,7 @@ def examine() -> Iterator[Finding]:
         settings = load_settings()
     except MarulaError as error:
         yield Finding("error", "settings", str(error), "Correct or unset that variable.")
-        settings = Settings()
+        settings = load_settings(environ={})
     yield _disk("cache", settings.cache_dir, "MARULA_CACHE_DIR")
     yield _disk("temporary files", Path(tempfile.gettempdir()), "TMPDIR")
     try:
@@ -53,23 +51,10 @@ def examine() -> Iterator[Finding]:
 
 
 def _java() -> Finding:
-    # TorchServe looks for it in this way.
-    home = os.environ.get("JAVA_HOME")
-    java = f"{home}/bin/java" if home else "java"
-    remedy = (
-        f"Install Java {JAVA_NEEDED} or later (Debian: apt-get install default-jre-headless) or correct "
-        "JAVA_HOME. `marula serve --backend embedded` needs no Java."
-    )
-    try:
-        said = subprocess.run([java, "-version"], capture_output=True, text=True, timeout=60).stderr
-    except (OSError, subprocess.TimeoutExpired):
-        said = ""
-    version = re.search(r'version "((?:1\.)?(\d+)[^"]*)"', said)
-    if version is None:
-        return Finding("warning", "java", f"{java} does not run, so neither does TorchServe", remedy)
-    if int(version[2]) < JAVA_NEEDED:
-        return Finding("warning", "java", f"{version[1]} is older than TorchServe supports", remedy)
-    return Finding("ok", "java", version[1])
+    if java := find_java():
+        return Finding("ok", "java", f"{java}, version {OLDEST_JAVA} or newer")
+    remedy = f"{JAVA_ADVICE}. Check JAVA_HOME, or serve with --backend embedded."
+    return Finding("warning", "java", "missing or too old, so TorchServe cannot run", remedy)
 
 
 def _libraries() -> Iterator[Finding]:

@@ -15,7 +15,8 @@ from .layout import ADAPTERS_FOLDER, FORMAT, MANIFEST, MAX_FILES, MAX_MANIFEST_B
 
 _FOLDER = re.compile(rf"{MODEL_FOLDER}|{ADAPTERS_FOLDER}/{ADAPTER_NAME.pattern}")
 _PINNED_URI = re.compile(r"gs://.+|\w[\w.-]*(/\w[\w.-]*)?@[0-9a-f]{40}")
-_MAX_NAME_LENGTH = 1024
+# At most 16 parts.
+_Path = Annotated[str, Field(max_length=1024, pattern="^[^/]*(/[^/]*){0,15}$")]
 
 
 class _Part(BaseModel):
@@ -71,7 +72,7 @@ class Manifest(_Part):
     packed_by: str
     settings: PackedSettings
     source: Locations
-    files: dict[Annotated[str, Field(max_length=_MAX_NAME_LENGTH)], PackedFile] = Field(max_length=MAX_FILES)
+    files: dict[_Path, PackedFile] = Field(max_length=MAX_FILES)
 
     @property
     def size(self) -> int:

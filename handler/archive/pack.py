@@ -16,9 +16,10 @@ from ..storage.uris import local_path
 from ..torchserve.config import serving_files
 from ..weights.checks import check_source
 from ..weights.configs import ADAPTER_CONFIG, model_config, source_config
+from ..weights.facts import read_facts
 from ..weights.kind import task_of
 from ..weights.pieces import PlannedFile
-from ..weights.shard import paths_of, plan_model
+from ..weights.shard import paths_of, plan_model, unchanged
 from .convert import convert
 from .layout import ADAPTERS_FOLDER, MODEL_FOLDER, is_archive
 from .manifest import Locations, Manifest, PackedSettings
@@ -78,7 +79,7 @@ def pack(
     local = {} if thin else {folder: _fetched(sources[folder], fetcher) for folder in inside.values()}
     size = sum(source.size for source in local.values())
     inputs = [path for source in local.values() for path in paths_of(source)]
-    with publish(target, force, size, inputs) as path:
+    with publish(target, force, size, inputs) as path, unchanged(inputs):
         texts = serving_files(_acceptable(target.name.removesuffix(".mar")))
         planned = [PlannedFile(name, text.encode()) for name, text in texts.items()]
         for folder, source in local.items():
@@ -128,10 +129,17 @@ def _serving_settings(settings: Settings, sources: Mapping[str, Source]) -> dict
         if chosen:
             raise UsageError(f"--{next(iter(chosen)).replace('_', '-')} needs a MODEL to pack")
         return {}
-    if settings.task:
-        return chosen
     model, adapter = sources[MODEL_FOLDER], sources.get(f"{ADAPTERS_FOLDER}/{DEFAULT_ADAPTER}")
     model.require_model()
+    if wanted := settings.quantization:
+        stored = read_facts(model).quantization
+        if wanted != stored and (stored or wanted in ("awq", "gptq")):
+            raise UsageError(
+                f"quantization {wanted} contradicts the checkpoint, which is {stored or 'not quantized'}. "
+                "Leave it unset, or convert the model with `marula export`."
+            )
+    if settings.task:
+        return chosen
     adapter_config = source_config(adapter, ADAPTER_CONFIG) if adapter else {}
     return chosen | {"task": task_of(model.uri, model_config(model), adapter_config)}
 

@@ -66,7 +66,7 @@ class Mar:
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self.name, size = name, file.seek(0, os.SEEK_END)
-        with _damage_explained(name, OSError):
+        with _damage_explained(name, (*_DAMAGE, OSError)):
             self._zip = zipfile.ZipFile(file)
         entries = [entry for entry in self._zip.infolist() if not entry.filename.endswith("/")]
         self.sizes = {entry.filename: entry.file_size for entry in entries}
@@ -130,10 +130,10 @@ def open_mar(path: Path, name: str) -> Iterator[Mar]:
 
 
 @contextmanager
-def _damage_explained(name: str, *others: type[Exception]) -> Iterator[None]:
+def _damage_explained(name: str, damage: tuple[type[Exception], ...] = _DAMAGE) -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, *others) as error:
+    except damage as error:
         raise ModelError(
             f"{name} is cut short, damaged or no .mar ({error!s:.200}); copy or pack it again"
         ) from None

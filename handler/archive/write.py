@@ -12,7 +12,7 @@ from ..storage.progress import progress
 from ..weights.pieces import PlannedFile
 from .hashing import hash_while
 from .layout import MANIFEST, MAX_FILES, TORCHSERVE_MANIFEST
-from .manifest import Locations, Manifest, PackedSettings
+from .manifest import Locations, Manifest, PackedSettings, parse_manifest
 
 _Create = Callable[[str, int], IO[bytes]]
 _UNIX, _PLAIN_FILE = 3, 0o100644
@@ -34,11 +34,14 @@ def write_archive(
                 files[each.name] = hash_while(each.chunks(), lambda chunk: advance(file.write(chunk)))
         # torch-model-archiver writes its own, with the time in it.
         del files[TORCHSERVE_MANIFEST]
-        manifest = Manifest(packed_by=f"marula {__version__}", settings=settings, source=source, files=files)
-        text = manifest.encode()
+        release = f"marula {__version__}"
+        text = Manifest.model_construct(
+            packed_by=release, settings=settings, source=source, files=files
+        ).encode()
         with create(MANIFEST, len(text)) as file:
             file.write(text)
-    return manifest
+    # What could not be opened later is refused now.
+    return parse_manifest(text, target.name)
 
 
 @contextmanager

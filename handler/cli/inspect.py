@@ -17,7 +17,11 @@ _MODES = ("int8", "8bit", "4bit")
 def command(model: options.Model, as_json: options.AsJson = False) -> None:
     """Say what a model is and what it needs, from its config and headers. No weights are downloaded."""
     settings, facts = facts_of(load_settings({"model": model}, environ=options.fetching_environment()))
-    report = {"model": model, "base": settings.model, "adapters": settings.named_adapters} | asdict(facts)
+    report: dict[str, Any] = {
+        "model": model,
+        "base": settings.model,
+        "adapters": settings.named_adapters,
+    } | asdict(facts)
     report |= {"task": settings.task_name or facts.task, "needs": _needs(facts)}
     if as_json:
         print(json.dumps(report, indent=2))
@@ -29,8 +33,8 @@ def command(model: options.Model, as_json: options.AsJson = False) -> None:
         "Task": report["task"] or "none that Marula serves",
         "Architecture": f"{facts.architecture or 'not stated'} ({facts.structure})",
         "Parameters": f"{about}{facts.parameters:,}",
-        "Embedding size": facts.embedding_size,
-        "Context length": facts.context_length,
+        "Embedding size": facts.embedding_size or "unknown",
+        "Context length": facts.context_length or "unknown",
         "Stored as": facts.dtype,
         "Quantization": facts.quantization or "none",
         "Weights": f"{format_size(facts.weight_bytes)} in {facts.shards} file{'s' * (facts.shards != 1)}",

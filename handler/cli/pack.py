@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,7 +43,12 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model and its adapters to a .mar that a stock TorchServe can serve."""
-    flags = {"model": model, "task": task, "precision": precision, "quantization": quantization}
+    flags: dict[str, Any] = {
+        "model": model,
+        "task": task,
+        "precision": precision,
+        "quantization": quantization,
+    }
     flags |= {"max_model_len": max_model_len, **options.adapter_flags(adapter)}
     # Only flags say what an archive holds. The environment just says how to fetch it.
     settings = load_settings(flags, environ=options.fetching_environment())

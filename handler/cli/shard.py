@@ -13,7 +13,7 @@ from ..storage import FolderSource
 from ..storage.progress import abridge, format_size
 from ..storage.publish import publish
 from ..storage.selection import is_weights
-from ..weights.shard import DEFAULT_SHARD_SIZE, parse_size, paths_of, plan_model, write_files
+from ..weights.shard import DEFAULT_SHARD_SIZE, parse_size, paths_of, plan_model, unchanged, write_files
 from .options import AsJson, Force, MaxShardSize
 
 
@@ -29,7 +29,8 @@ def command(
     if not source.exists():
         raise UsageError(f"{source} does not exist. To shard a remote model, `marula fetch` it first.")
     model = FolderSource(source)
-    with publish(target, force, model.size, paths_of(model)) as folder:
+    inputs = paths_of(model)
+    with publish(target, force, model.size, inputs) as folder, unchanged(inputs):
         planned = plan_model(model, limit, partial(convert, folder.parent))
         write_files(planned, folder)
     sizes = {each.name: each.size for each in planned}

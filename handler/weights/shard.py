@@ -4,8 +4,9 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,6 +77,21 @@ def paths_of(source: FolderSource) -> set[Path]:
     """What no output may replace. The folders count too, because the files may be links that lead out."""
     files = {source.root / name for name in source.files}
     return files | {path.parent for path in files}
+
+
+@contextmanager
+def unchanged(paths: Iterable[Path]) -> Iterator[None]:
+    """Refuse what was made from files that a trainer, say, saved over in the meantime."""
+
+    def stamp(path: Path) -> tuple[int, int, int] | None:
+        status = path.stat() if path.is_file() else None
+        return (status.st_ino, status.st_size, status.st_mtime_ns) if status else None
+
+    before = {path: stamp(path) for path in paths}
+    yield
+    for path, earlier in before.items():
+        if stamp(path) != earlier:
+            raise ModelError(f"{path} changed while it was read. Try again when nothing is writing to it.")
 
 
 def write_files(planned: list[PlannedFile], folder: Path) -> None:

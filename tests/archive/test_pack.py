@@ -16,6 +16,7 @@ from marula.errors import StorageError
 from marula.settings import load_settings
 from marula.sources import resolve_sources
 from marula.storage import Fetcher
+from marula.weights import shard
 from tests.archive.support import CONFIG, entries, manifest_of, stub_model
 from tests.fake_gcs import FakeGcs
 from tests.fake_hub import FakeHub
@@ -181,6 +182,8 @@ def test_an_archive_owns_its_model_unless_it_has_none(tmp_path):
         (["model", "--unpacked", "-o", "model", "--force"], "would replace"),
         (["model", "--max-shard-size", "big"], "no size"),
         (["-o", "a.mar", "--precision", "bf16"], "needs a MODEL"),
+        (["model", "--quantization", "awq"], "not quantized"),
+        (["deep"], "not valid"),
         (["old.mar"], "archive already"),
         (["cut"], "cut short"),
         (["bert"], "BertModel"),
@@ -192,10 +195,27 @@ def test_mistakes_are_explained_and_leave_no_file(tmp_path, monkeypatch, capsys,
     stub_model(tmp_path / "model")
     write(stub_model(tmp_path / "cut"), {"model.safetensors": safetensors(64)[:-1]})
     write(stub_model(tmp_path / "bert"), {"config.json": b'{"architectures": ["BertModel"]}'})
+    write(stub_model(tmp_path / "deep"), {"a/" * 20 + "config.json": b"{}"})
     before = contents(tmp_path)
     assert marula("pack", *arguments) != 0
     assert cause in capsys.readouterr().err
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("command", [["pack", "-o"], ["shard"]], ids=["pack", "shard"])
+def test_weights_that_are_saved_over_meanwhile_are_refused(tmp_path, monkeypatch, capsys, command):
+    model, read_headers = stub_model(tmp_path / "model"), shard.read_headers
+
+    def save_over(*arguments):
+        stub_model(tmp_path / "next", fill=1).joinpath("model.safetensors").replace(
+            model / "model.safetensors"
+        )
+        return read_headers(*arguments)
+
+    monkeypatch.setattr(shard, "read_headers", save_over)
+    assert marula(command[0], model, *command[1:], tmp_path / "out.mar") == 1
+    assert "changed while it was read" in capsys.readouterr().err
+    assert not (tmp_path / "out.mar").exists()
 
 
 DIES_HALFWAY = """

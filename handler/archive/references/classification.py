@@ -1,6 +1,6 @@
 """A classifier's scores are compared label by label."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -11,20 +11,13 @@ from ...weights.configs import CONFIG, read_config
 from .base import Comparison
 from .plain import SAMPLE_TEXTS, TransformersReference
 
+_TOP_LABELS = 5
+_TINY = 1e-20
+
 
 class ClassificationReference(TransformersReference):
     auto_class = AutoModelForSequenceClassification
-    unit = "in a score"
-    tolerances: ClassVar = {
-        "float32": 0.0005,
-        "float16": 0.01,
-        "bfloat16": 0.05,
-        "8bit": 0.1,
-        "4bit": 0.05,
-        "int8": 0.15,
-        "awq": 0.05,
-        "gptq": 0.05,
-    }
+    unit = "nats a label"
     fields = ("prompt", "text_pair")
 
     def samples(self) -> list[Json]:
@@ -49,18 +42,16 @@ class ClassificationReference(TransformersReference):
         # Labels that share a name are served with their index added.
         if len(served) != len(logits) or (len(set(names)) == len(names) and list(served) != names):
             return Comparison(0, 0, fault="its labels are not the source's")
-        own = _scores(logits, beside.get("problem_type") or self.model.config.problem_type)
-        # A regression's scores have no bound, so large ones are compared in proportion.
-        apart = (torch.tensor(list(served.values())) - own).abs() / own.abs().clamp(min=1)
-        return Comparison(float(apart.max()), int(prediction["index"] == logits.argmax()))
+        problem_type = beside.get("problem_type") or self.model.config.problem_type
+        drift = _drift(torch.tensor(list(served.values())), logits, problem_type)
+        return Comparison(drift, int(prediction["index"] == logits.argmax()))
 
 
-def _scores(logits: torch.Tensor, problem_type: str | None) -> torch.Tensor:
-    """As transformers' pipeline gives them."""
+def _drift(scores: torch.Tensor, logits: torch.Tensor, problem_type: str | None) -> float:
+    """Probabilities are compared by their logarithms, because all confident models give about 0 and 1."""
     if problem_type == "regression":
-        return logits
-    return (
-        logits.sigmoid()
-        if problem_type == "multi_label_classification" or len(logits) == 1
-        else logits.softmax(0)
-    )
+        return float(((scores - logits).abs() / logits.abs().clamp(min=1)).mean())
+    apart = problem_type == "multi_label_classification" or len(logits) == 1
+    own = logits.sigmoid() if apart else logits.softmax(0)
+    likeliest = logits.argsort(descending=True)[:_TOP_LABELS]
+    return float(((scores + _TINY) / (own + _TINY))[likeliest].log().abs().mean())

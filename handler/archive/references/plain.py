@@ -22,6 +22,17 @@ SAMPLE_TEXTS = (
 
 class TransformersReference(Reference):
     auto_class: ClassVar[Any]
+    # For differences in log-probability.
+    tolerances: ClassVar = {
+        "float32": 0.002,
+        "float16": 0.03,
+        "bfloat16": 0.2,
+        "8bit": 0.3,
+        "4bit": 0.03,
+        "int8": 0.5,
+        "awq": 0.2,
+        "gptq": 0.2,
+    }
 
     @cached_property
     def tokenizer(self) -> Any:

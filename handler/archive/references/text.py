@@ -4,7 +4,7 @@ import re
 import statistics
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig, LogitsProcessorList
@@ -40,16 +40,6 @@ class _Follower:
 
 class _TextReference(TransformersReference):
     unit = "nats a token"
-    tolerances: ClassVar = {
-        "float32": 0.002,
-        "float16": 0.03,
-        "bfloat16": 0.2,
-        "8bit": 0.3,
-        "4bit": 0.2,
-        "int8": 0.5,
-        "awq": 0.2,
-        "gptq": 0.2,
-    }
 
     @abstractmethod
     def encode(self, instance: Json) -> tuple[list[int], Json]:
