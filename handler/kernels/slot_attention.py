@@ -3,7 +3,7 @@
 Each row lists its slots one by one, so beams share their past and their source, and nothing is ever moved.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,8 @@ class SlotLists:
         # Padding repeats the row's last slot: an unused one may hold NaN, which no mask would hide.
         slots = self.slots[self.bounds[1:, None] - 1 - distances.clip(0)]
         mask = np.where(distances < 0, -np.inf, 0).astype(np.float32)[:, None, None]
-        slots, distances, mask = (torch.from_numpy(each).to(self.device) for each in (slots, distances, mask))
-        return slots, distances, mask
+        on_device = partial(torch.as_tensor, device=self.device)
+        return on_device(slots), on_device(distances), on_device(mask)
 
 
 @routine

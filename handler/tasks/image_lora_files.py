@@ -114,7 +114,7 @@ def _layers(path: Path, component: str, tensors: Tensors, config: AdapterConfig 
         config.check_supported(path)
         if reason := config.reason_to_merge:
             raise ModelError(f"the adapter in {path} uses {reason}, which text-to-image does not support")
-    saved = sort_tensors(tensors, AdapterConfig(peft_type="LORA"))
+    saved = sort_tensors(tensors, parse_adapter_config({"peft_type": "LORA"}, path))
     if others := [*saved.base, *saved.copies, *saved.token_rows]:
         raise ModelError(f"the adapter in {path} has tensors that are no LoRA of this model: {some(others)}")
     for name, layer in saved.lora.items():

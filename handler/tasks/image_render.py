@@ -55,7 +55,7 @@ class Renderer:
     def __init__(self, pipeline: Any, denoiser: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.pipeline, self.device, self.dtype = pipeline, device, dtype
         self.vae: Any = getattr(pipeline, "vae", None)
-        if hasattr(self.vae, "enable_slicing"):
+        if self.vae is not None and hasattr(self.vae, "enable_slicing"):
             self.vae.enable_slicing()
         stacks = [child for child in denoiser.children() if isinstance(child, nn.ModuleList)]
         self._checkpoints = [denoiser, *(block for stack in stacks for block in stack)]

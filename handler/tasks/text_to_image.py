@@ -23,8 +23,9 @@ from .image_render import Abandoned, Order, Recipe, Renderer  # noqa: E402
 MAX_SIDE = 2048
 MAX_STEPS = 150
 MAX_PROMPT_CHARACTERS = 20_000
-# How long one step waits for the render, and so how long a host waits to hear of new or lost clients.
-_POLL_SECONDS = 0.05
+# The longest that one step waits for the render. A lost client is noticed between steps, but each step
+# costs the host a little of the CPU that the render needs.
+_POLL_SECONDS = 0.25
 
 
 class TextToImageOptions(Options):
