@@ -61,7 +61,9 @@ def has_crc32c(blob: Blob, crc: int) -> bool:
 def download(objects: Mapping[str, Blob], folder: Path, uri: str) -> None:
     """Make `folder` hold `objects` under their names, keeping the slices that an earlier call finished."""
     total = sum(blob.size for blob in objects.values())
-    files = {name: _slices(name, blob, folder) for name, blob in objects.items()}
+    # A few slices for each stream keep all of them busy to the end. More would only add requests.
+    step = min(max(-(-total // (4 * STREAMS)), MIN_SLICE), MAX_SLICE)
+    files = {name: _slices(name, blob, folder, step) for name, blob in objects.items()}
     slices = [each for file in files.values() for each in file]
     done = [each for each in slices if each.marker.exists() and each.path.exists()]
     keep_only(folder, {str(path.relative_to(folder)) for each in done for path in (each.marker, each.path)})
@@ -81,13 +83,12 @@ def download(objects: Mapping[str, Blob], folder: Path, uri: str) -> None:
     shutil.rmtree(folder / _WORK)
 
 
-def _slices(name: str, blob: Blob, folder: Path) -> list[_Slice]:
+def _slices(name: str, blob: Blob, folder: Path, step: int) -> list[_Slice]:
     identity = f"{name}\n{uri_of(blob)}\n{blob.generation}\n{blob.crc32c}"
     key = hashlib.sha256(identity.encode()).hexdigest()[:32]
-    # Equal slices in whole rounds keep every stream busy to the end.
-    rounds = max(-(-blob.size // (STREAMS * MAX_SLICE)), 1)
-    step = max(-(-blob.size // (STREAMS * rounds)), MIN_SLICE, blob.size if is_gzipped(blob) else 0)
-    path = folder / _WORK / key if is_gzipped(blob) else folder / name
+    path = folder / name
+    if is_gzipped(blob):
+        path, step = folder / _WORK / key, max(step, blob.size)
     bounds = [(start, min(start + step, blob.size)) for start in range(0, blob.size or 1, step)]
     return [_Slice(blob, path, *bound, folder / _WORK / f"{key}-{bound[0]}-{bound[1]}") for bound in bounds]
 

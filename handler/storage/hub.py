@@ -122,7 +122,7 @@ class HubSource(Source):
         headers = build_hf_headers(token=self._token) | {"Accept-Encoding": "identity"}
         if start or length:
             headers["Range"] = f"bytes={start}-{start + length - 1 if length else ''}"
-        request = {"headers": headers, "timeout": TIMEOUT, "follow_redirects": True}
+        request: dict[str, Any] = {"headers": headers, "timeout": TIMEOUT, "follow_redirects": True}
         with explained(self.uri), http_stream_backoff("GET", self._url(name), **request) as response:
             if response.status_code == 416:
                 return b""
