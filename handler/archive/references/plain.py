@@ -22,12 +22,13 @@ SAMPLE_TEXTS = (
 
 class TransformersReference(Reference):
     auto_class: ClassVar[Any]
-    # For differences in log-probability.
+    # For differences in log-probability. In 8bit, transformers differs from itself by 0.35 when only its
+    # attention kernel changes, because activations are rounded.
     tolerances: ClassVar = {
         "float32": 0.002,
         "float16": 0.03,
         "bfloat16": 0.2,
-        "8bit": 0.3,
+        "8bit": 0.7,
         "4bit": 0.03,
         "int8": 0.5,
         "awq": 0.2,
