@@ -1,0 +1,98 @@
+"""The sampler draws from the distribution that transformers' processors leave."""
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from marula.engine import sampling
+from marula.engine.sampling import Draw, Sampling, sample
+
+HISTORY = [3, 5, 5, 9, 9, 9]
+
+
+def reference_distribution(logits, options):
+    steps = [
+        transformers.RepetitionPenaltyLogitsProcessor(float(options.get("repetition_penalty", 1))),
+        transformers.TemperatureLogitsWarper(float(options["temperature"])),
+        transformers.TopKLogitsWarper(options.get("top_k", len(logits))),
+        transformers.TopPLogitsWarper(options.get("top_p", 1)),
+        transformers.MinPLogitsWarper(options.get("min_p", 0)),
+    ]
+    return transformers.LogitsProcessorList(steps)(torch.tensor([HISTORY]), logits[None])[0].softmax(-1)
+
+
+@pytest.mark.parametrize("varied", ["seed", "position"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1},
+        {"temperature": 0.6, "min_p": 0.1},
+        {"temperature": 1.5, "top_k": 7, "repetition_penalty": 2},
+        {"temperature": 2, "top_p": 0.7},
+        {"temperature": 1.2, "top_k": 12, "top_p": 0.8, "min_p": 0.02},
+    ],
+    ids=str,
+)
+def test_frequencies_match(options, varied):
+    count, logits = 4000, torch.randn(30, generator=torch.Generator().manual_seed(0)) * 1.5
+    if varied == "seed":
+        draws = [Draw(Sampling(**options, seed=seed), HISTORY, 2) for seed in range(count)]
+    else:
+        draws = [Draw(Sampling(**options), HISTORY + [9] * (extra % 500), 2) for extra in range(count)]
+        draws = [
+            each._replace(sampling=Sampling(**options, seed=row // 500)) for row, each in enumerate(draws)
+        ]
+    tokens = torch.tensor([choice.token for choice in sample(logits.expand(count, -1), draws)])
+    expected, seen = reference_distribution(logits, options), tokens.bincount(minlength=30) / count
+    assert seen[expected == 0].sum() == 0
+    assert ((seen - expected).abs() <= 4 * (expected / count).sqrt() + 1 / count).all()
+
+
+samplings = st.builds(
+    Sampling,
+    temperature=st.sampled_from([0, 1e-30, 0.5, 1, 1e300]),
+    top_p=st.sampled_from([1, 0.99, 0.5, 1e-9]),
+    top_k=st.sampled_from([0, 1, 40, 10**30]),
+    min_p=st.sampled_from([0, 0.05, 1]),
+    frequency_penalty=st.sampled_from([0, 1.5]),
+    seed=st.integers(-(2**63), 2**64 - 1),
+)
+
+
+@given(st.lists(samplings, min_size=1, max_size=6), st.integers(0, 99))
+def test_a_row_does_not_depend_on_its_company(rows, seed):
+    logits = torch.randn(len(rows), 3000, generator=torch.Generator().manual_seed(seed))
+    logits[:, ::2] = -torch.inf
+    draws = [Draw(each, HISTORY, 2) for each in rows]
+    together = sample(logits, draws)
+    assert together == [sample(logits[row : row + 1], [draw])[0] for row, draw in enumerate(draws)]
+    assert all(choice.token % 2 == 1 for choice in together)
+
+
+def test_a_nucleus_wider_than_the_candidates_gives_the_same_tokens(monkeypatch):
+    logits, draws = (
+        torch.randn(50, 200),
+        [Draw(Sampling(1, top_p=0.9, seed=n), HISTORY, 2) for n in range(50)],
+    )
+    whole = sample(logits, draws)
+    monkeypatch.setattr(sampling, "_LIKELY_NUCLEUS", 8)
+    assert sample(logits, draws) == whole
+
+
+def test_presence_and_frequency_count_only_the_answer():
+    options = Sampling(presence_penalty=0.5, frequency_penalty=0.25)
+    scores = sampling.shape_scores(torch.zeros(1, 10), [Draw(options, HISTORY, 2)])
+    assert scores[0, [3, 5, 9]].tolist() == [0, -0.75, -1.25]
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("options", [Sampling(), Sampling(1), Sampling(1, top_p=0.5, logprobs=2)])
+def test_logits_that_are_not_finite_give_no_token(poison, options):
+    logits = torch.randn(2, 2000)
+    logits[0, 7] = poison
+    assert [choice.token is None for choice in sample(logits, [Draw(options, HISTORY, 2)] * 2)] == [
+        True,
+        False,
+    ]
