@@ -88,24 +88,29 @@ def _pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat) -> P
 
 
 @torch.no_grad()
-def pack_linears(model: nn.Module, weight_format: WeightFormat = None) -> None:
+def pack_linears(
+    model: nn.Module, weight_format: WeightFormat = None, dtype: torch.dtype | None = None
+) -> None:
     """Swap each plain linear layer for a faster equal, where its device has one.
 
-    With `weight_format="int8"`, the weights are also rounded to 8 bits.
+    With `weight_format="int8"`, the weights are also rounded to 8 bits. With `dtype`, each layer is widened
+    to that type on the way, so that the wide weights never exist all at once.
     """
     users = Counter(parameter.data_ptr() for _, parameter in model.named_parameters(remove_duplicate=False))
     faithful: dict[torch.Size, bool] = {}
     for name in [name for name, _ in model.named_modules() if name]:
         module = model.get_submodule(name)
-        weight = _plain_weight(module)
-        if weight is None or not (packed := _pack(weight, getattr(module, "bias", None), weight_format)):
+        if (stored := _plain_weight(module)) is None:
+            continue
+        weight = stored.to(dtype) if dtype else stored
+        if not (packed := _pack(weight, getattr(module, "bias", None), weight_format)):
             continue
         if weight.shape not in faithful:
             faithful[weight.shape] = _agrees(packed, weight, module.bias)
         if faithful[weight.shape]:
             model.set_submodule(name, packed)
-            if users[weight.data_ptr()] == 1:
-                release_mapped_pages(weight)
+            if users[stored.data_ptr()] == 1:
+                release_mapped_pages(stored)
 
 
 def _agrees(packed: PackedLinear, weight: Tensor, bias: Any) -> bool:

@@ -70,7 +70,7 @@ class GenerationDefaults:
     def processors(self, source: list[int], start: int, max_tokens: int) -> list[Processor]:
         """transformers' own processors for the config's rules, in the order of `generate`.
 
-        `source` is the prompt, or the encoder's input. `start` is the number of tokens before the first chosen one.
+        `source` is the prompt, or the encoder's input. `start` tokens come before the first chosen one.
         """
         config, device, ends = self.config, self._device, sorted(self.stop_tokens)
         made: list[Processor] = []

@@ -8,17 +8,16 @@ from typing import ClassVar
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ..adapters.bank import AdapterBank
-from ..adapters.merging import merge_if_needed
 from ..engine.build import build_engine
 from ..engine.sequence import Sequence
 from ..errors import BadRequest
-from ..kernels.linear import pack_linears
 from ..messages import Event, Json
 from .answer import Answer
 from .base import Job, ModelSpec, Task
 from .generation_defaults import GenerationDefaults
 from .generation_options import TextGenerationOptions
-from .loading import explained, load_model, load_tokenizer
+from .loading import explained, load_tokenizer
+from .packed_loading import load_packed
 from .prompting import Prompting
 
 DEFAULT_MAX_TOKENS = 256
@@ -37,13 +36,12 @@ class TextGeneration(Task):
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         tokenizer = load_tokenizer(spec.folder, spec)
-        model = merge_if_needed(load_model(AutoModelForCausalLM, spec), spec.settings, spec.adapters)
-        self.parameter_count = model.num_parameters()
+        model = load_packed(AutoModelForCausalLM, spec)
+        self.parameter_count = model.parameter_count
         self.capacity = spec.settings.max_batch or (256 if spec.device.type == "cuda" else 64)
         defaults = GenerationDefaults(model.generation_config, tokenizer, spec.device, num_beams=1)
         sizes = (model.get_input_embeddings().num_embeddings, model.config.get_text_config().vocab_size)
         self._promptings: dict[str | None, Prompting] = {None: Prompting(tokenizer, defaults, *sizes)}
-        pack_linears(model)
         self._bank = AdapterBank(model)
         self.engine = build_engine(model, self._bank, spec.settings, self.capacity)
         self._jobs: dict[Sequence, Job] = {}

@@ -47,6 +47,7 @@ def refusal(tiny_llama, tiny_adapters):
         (lambda t: t | {f"{QUERY}.lora_A.weight": torch.ones(8, 32)}, "[8, 32]"),
         (lambda t: t | {f"{QUERY}.lora_A.weight": torch.ones(0)}, "[0]"),
         (lambda t: t | {f"{QUERY}.lora_A.weight": torch.full((8, 64), torch.nan)}, "NaN"),
+        (lambda t: {k.replace("self_attn", "mlp.experts.0"): v for k, v in t.items()}, "single experts"),
         (lambda t: {}, "no named tensors"),
     ],
 )

@@ -63,3 +63,12 @@ def test_half_precision_stays_near_float32(family, precision, tolerance, tmp_pat
     runtime = runtime_for(folder, precision=precision)
     assert path_of(runtime) == path
     assert tiny.logprob_drift(runtime, folder, tiny.prompts(4)) < tolerance
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2", "mixtral", "mamba"])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16], ids=str)
+def test_float32_from_a_half_checkpoint_is_true_float32(family, stored, tmp_path):
+    _, model_type, shape = FAMILIES[family]
+    # The root of this width, by which Gemma scales its embeddings, is inexact in 16 bits.
+    folder = tiny.causal_lm(tmp_path, model_type, dtype=stored, **shape | {"hidden_size": 96})
+    assert tiny.logprob_drift(runtime_for(folder), folder, tiny.prompts(3)) < 2e-5

@@ -97,5 +97,9 @@ def _quantize_row(x: int, group: int, groups: int, out: int) -> None:
 @kernel
 def quantize_inputs(x: int, rows: int, group: int, groups: int, out: int, out_stride: int) -> None:
     """Write float32 rows as int16, each followed by its groups' scales."""
-    for row in prange(rows):
-        _quantize_row(x + 4 * group * groups * np.int64(row), group, groups, out + np.int64(row) * out_stride)
+    if rows == 1:
+        _quantize_row(x, group, groups, out)
+    else:
+        for index in prange(rows):
+            row = np.int64(index)
+            _quantize_row(x + 4 * group * groups * row, group, groups, out + row * out_stride)

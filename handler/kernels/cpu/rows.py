@@ -1,4 +1,4 @@
-"""The operations that work on each float32 row alone."""
+"""The operations that work on each float32 row alone. One row is done sooner than other threads are woken."""
 
 from typing import Any
 
@@ -20,24 +20,30 @@ def norm_row(source: Any, weight: Any, target: Any, width: int, eps: float) -> N
 
 
 @routine
-def _add_row(target: Any, update: Any, width: int) -> None:
-    for index in range(width):
-        target[index] += update[index]
+def _add_and_norm_row(
+    residual: int, update: int, weight: int, out: int, offset: int, width: int, eps: float
+) -> None:
+    total, addend = floats(residual + offset), floats(update + offset)
+    for index in range(width if update else 0):
+        total[index] += addend[index]
+    norm_row(total, floats(weight), floats(out + offset), width, eps)
 
 
 @kernel
 def add_and_norm(
     residual: int, update: int, weight: int, out: int, rows: int, width: int, eps: float
 ) -> None:
-    for row in prange(rows):
-        offset = 4 * width * np.int64(row)
-        if update:
-            _add_row(floats(residual + offset), floats(update + offset), width)
-        norm_row(floats(residual + offset), floats(weight), floats(out + offset), width, eps)
+    if rows == 1:
+        _add_and_norm_row(residual, update, weight, out, 0, width, eps)
+    else:
+        for row in prange(rows):
+            _add_and_norm_row(residual, update, weight, out, 4 * width * np.int64(row), width, eps)
 
 
 @routine
-def _gate_row(gates: Any, ups: Any, target: Any, width: int, linear: Any, cubic: Any) -> None:
+def _gate_row(gate_and_up: int, out: int, row: int, width: int, linear: Any, cubic: Any) -> None:
+    gates, ups = floats(gate_and_up + 8 * width * row), floats(gate_and_up + 8 * width * row + 4 * width)
+    target = floats(out + 4 * width * row)
     for index in range(width):
         x = gates[index]
         target[index] = x * sigmoid(x * (linear + cubic * x * x)) * ups[index]
@@ -45,9 +51,8 @@ def _gate_row(gates: Any, ups: Any, target: Any, width: int, linear: Any, cubic:
 
 @kernel
 def gate(gate_and_up: int, out: int, rows: int, width: int, linear: float, cubic: float) -> None:
-    for row in prange(rows):
-        gates = gate_and_up + 8 * width * np.int64(row)
-        target = floats(out + 4 * width * np.int64(row))
-        _gate_row(
-            floats(gates), floats(gates + 4 * width), target, width, np.float32(linear), np.float32(cubic)
-        )
+    if rows == 1:
+        _gate_row(gate_and_up, out, 0, width, np.float32(linear), np.float32(cubic))
+    else:
+        for row in prange(rows):
+            _gate_row(gate_and_up, out, np.int64(row), width, np.float32(linear), np.float32(cubic))

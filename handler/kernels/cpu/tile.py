@@ -102,13 +102,14 @@ class _TileBuilder:
         for sums in self.sums:
             for slot in sums.values():
                 builder.store(_filled(self.sum_type, 0), slot)
-        unroll = 4
+        # Unrolled, a full tile of integers would run out of registers.
+        unroll = 1 if self.is_integer and self.rows > TILE_ROWS // 2 else 4
         with cgutils.for_range(builder, builder.udiv(self.steps, _I64(unroll))):
             for turn in range(unroll):
                 covered = turn * STEP_BYTES[self.layout]
                 if covered % CACHE_LINE == 0:
                     for _ in range(max(1, STEP_BYTES[self.layout] // CACHE_LINE)):
-                        self._prefetch()
+                        self._prefetch(min(CACHE_LINE, unroll * STEP_BYTES[self.layout]))
                 self._step(self.sums[turn % len(self.sums)])
         with cgutils.for_range(builder, builder.urem(self.steps, _I64(unroll))):
             self._step(self.sums[0])
@@ -169,8 +170,9 @@ class _TileBuilder:
     def _fma(self, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
         return self._call(f"llvm.fmuladd.v{LANES}f32", _FLOATS, left, right, total)
 
-    def _prefetch(self) -> None:
-        pointer = self.builder.inttoptr(self._advance(self.ahead, self.ahead_stride), _I8.as_pointer())
+    def _prefetch(self, bytes_read: int) -> None:
+        stride = self.builder.udiv(self.ahead_stride, _I64(CACHE_LINE // bytes_read))
+        pointer = self.builder.inttoptr(self._advance(self.ahead, stride), _I8.as_pointer())
         read, into_second_level, data = _I32(0), _I32(2), _I32(1)
         self._call("llvm.prefetch.p0", ir.VoidType(), pointer, read, into_second_level, data)
 
