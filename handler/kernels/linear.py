@@ -41,7 +41,7 @@ class PackedLinear(nn.Module):
         return out.to(x.dtype).view(*x.shape[:-1], self.out_features)
 
     def dense_weight(self) -> Tensor:
-        """The [out, in] weights that this layer multiplies by."""
+        """The [out, in] weights that this layer multiplies by. A subclass may know a quicker way."""
         identity = torch.eye(self.in_features, dtype=self.weight.dtype, device=self.weight.device)
         return (self.multiply(identity) - self.multiply(torch.zeros_like(identity[:1]))).T.to(identity.dtype)
 
@@ -56,6 +56,9 @@ class PanelLinear(PackedLinear):
     def multiply(self, x: Tensor) -> Tensor:
         return self.matrix(x)
 
+    def dense_weight(self) -> Tensor:
+        return self.matrix.unpack().to(self.weight.dtype)
+
 
 class OneDnnLinear(PackedLinear):
     """oneDNN's product, for bfloat16 on CPUs with matrix units, which Numba's does not use."""
@@ -68,6 +71,10 @@ class OneDnnLinear(PackedLinear):
         x = x.to(torch.bfloat16)
         out: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
         return out.float()
+
+    def dense_weight(self) -> Tensor:
+        dense: Tensor = self.packed.to_dense()
+        return dense
 
 
 def _has_matrix_units() -> bool:

@@ -32,7 +32,9 @@ def test_float_product_is_exact(dtype, rows, inputs, outputs, seed):
     weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
     x = torch.randn(rows, inputs).to(dtype)
     expected = x.double() @ weight.double().T + bias
-    assert drift(PanelMatrix.of_floats(weight, bias)(x), expected) < 1e-5
+    matrix = PanelMatrix.of_floats(weight, bias)
+    assert drift(matrix(x), expected) < 1e-5
+    assert torch.equal(matrix.unpack(), weight.float())
 
 
 @given(inputs=st.integers(1, 1200), **sizes)
@@ -42,7 +44,9 @@ def test_int8_product_is_exact_on_weights_that_fit(rows, inputs, outputs, seed):
     weight[:, ::32] = 127
     weight *= torch.rand(outputs, 1)
     x = torch.randn(rows, inputs)
-    assert drift(PanelMatrix.of_int8(weight, None)(x), x.double() @ weight.double().T) < 2e-3
+    matrix = PanelMatrix.of_int8(weight, None)
+    assert drift(matrix(x), x.double() @ weight.double().T) < 2e-3
+    torch.testing.assert_close(matrix.unpack(), weight)
 
 
 def test_int8_sums_do_not_overflow():
@@ -61,6 +65,7 @@ def test_int4_product_equals_the_dequantized_one(rows, group, groups, outputs, s
     assert (
         drift(PanelMatrix.of_int4(codes, scales, zeros, group, bias)(x), x.double() @ weight.T + bias) < 2e-3
     )
+    assert torch.equal(PanelMatrix.of_int4(codes, scales, zeros, group, bias).unpack(), weight.float())
 
 
 @pytest.mark.parametrize("pack", [PanelMatrix.of_floats, PanelMatrix.of_int8])
@@ -99,3 +104,4 @@ def test_joined_layers_answer_side_by_side_and_still_work_alone(widths):
 def test_onednn_layer():
     weight, bias, x = (torch.randn(shape).bfloat16() for shape in ((70, 96), (70,), (2, 3, 96)))
     assert drift(OneDnnLinear(weight, bias)(x), x.double() @ weight.double().T + bias) < 1e-2
+    assert torch.equal(OneDnnLinear(weight, bias).dense_weight(), weight)

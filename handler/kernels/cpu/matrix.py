@@ -82,6 +82,33 @@ class PanelMatrix:
             part.panels = view
         return replace(parts[0], panels=panels, out_features=sum(part.out_features for part in parts))
 
+    def unpack(self) -> Tensor:
+        """The [out, in] weights, as float32."""
+        body = self.panels[:, 4 * PANEL :]
+        if self.layout == BFLOAT16_SPLIT:
+            rows = body.view(torch.bfloat16).unflatten(1, (-1, LANES, 2)).permute(0, 3, 2, 1)
+        elif self.layout == BFLOAT16_PAIRS:
+            rows = body.view(torch.bfloat16).unflatten(1, (-1, PANEL, 2)).transpose(1, 2)
+        elif self.layout in (FLOAT32, FLOAT16):
+            steps = body.view(torch.float32 if self.layout == FLOAT32 else torch.float16)
+            rows = steps.unflatten(1, (-1, PANEL)).transpose(1, 2)
+        else:
+            rows = self._dequantized(body.unflatten(1, (self.groups, -1)))
+        return rows.reshape(len(body) * PANEL, -1)[: self.out_features, : self.in_features].float()
+
+    def _dequantized(self, groups: Tensor) -> Tensor:
+        """[panel, PANEL, group, k]"""
+        bits, codes = (
+            groups[..., : 4 * PANEL].view(torch.int32).transpose(1, 2)[..., None],
+            groups[..., 4 * PANEL :],
+        )
+        if self.layout == INT8:
+            pairs = codes.view(torch.int8).unflatten(2, (-1, PANEL, 2))
+            return pairs.permute(0, 3, 1, 2, 4).flatten(3) * bits.view(torch.float32)
+        octets = codes.unflatten(2, (-1, LANES, 2, 2)).permute(0, 3, 1, 2, 5, 4).flatten(3)
+        nibbles = torch.cat((octets & 15, octets >> 4), dim=1)
+        return (nibbles - (bits & ZERO_POINT_MASK)) * (bits & ~ZERO_POINT_MASK).view(torch.float32)
+
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, in_features] of any float type, to float32 [rows, out_features]."""
         x = x.float().contiguous()
