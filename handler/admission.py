@@ -88,6 +88,7 @@ class Admission:
     def settle(self, events: list[Event]) -> list[Event]:
         """Retire what the events finish, and drop those that follow their request's error."""
         failed: set[str] = set()
+        ended: set[str] = set()
         delivered = []
         for event in events:
             progress = self.requests.get(event.request_id)
@@ -95,11 +96,12 @@ class Admission:
                 continue
             if event.result is not None or event.error:
                 self._retire(progress.running.pop(event.index))
+                ended.add(event.request_id)
             if event.request_id not in failed:
                 delivered.append(event)
             if event.error:
                 failed.add(event.request_id)
-        for request_id in {event.request_id for event in delivered}:
+        for request_id in ended:
             progress = self.requests[request_id]
             if request_id in failed or not (progress.running or progress.waiting):
                 self.leave(request_id)

@@ -18,7 +18,8 @@ class Request:
     stream: bool = False
 
 
-@dataclass(frozen=True)
+# Not frozen, which would triple the cost of making one for each token.
+@dataclass(slots=True)
 class Event:
     """News of one instance. A result ends the instance; an error ends its whole request.
 

@@ -1,10 +1,11 @@
 """What a wire format must provide. The same classes serve TorchServe and the embedded back end."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from pydantic_core import to_json
 
 from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
@@ -80,5 +81,8 @@ class Info(Exchange):
 
 def server_sent_events(chunks: Iterable[Json | str]) -> bytes:
     # In ASCII, because some clients also split lines at Unicode's other line breaks.
-    lines = (chunk if isinstance(chunk, str) else json.dumps(chunk, allow_nan=False) for chunk in chunks)
-    return "".join(f"data: {line}\n\n" for line in lines).encode()
+    lines = [
+        chunk.encode() if isinstance(chunk, str) else to_json(chunk, ensure_ascii=True, inf_nan_mode="null")
+        for chunk in chunks
+    ]
+    return b"".join([b"data: %b\n\n" % line for line in lines])

@@ -19,14 +19,31 @@ class Inbox:
     """The pieces of one reply. A slow client's pile up here, and hold up nobody else."""
 
     def __init__(self) -> None:
-        self.queue: asyncio.Queue[Piece | MarulaError] = asyncio.Queue()
         self.complete = False
+        self._pieces: list[Piece] = []
+        self._error: MarulaError | None = None
+        self._news = asyncio.Event()
+
+    def put(self, piece: Piece) -> None:
+        self._pieces.append(piece)
+        self.complete = piece.last
+        self._news.set()
+
+    def fail(self, error: MarulaError) -> None:
+        self._error = error
+        self._news.set()
 
     async def next(self) -> Piece:
-        item = await self.queue.get()
-        if isinstance(item, MarulaError):
-            raise item
-        return item
+        """All that has come, as one piece, so that a gateway which falls behind writes less often."""
+        while not self._pieces:
+            if self._error:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        pieces, self._pieces = self._pieces, []
+        if len(pieces) == 1:
+            return pieces[0]
+        return pieces[-1]._replace(data=b"".join(piece.data for piece in pieces))
 
 
 class Backend:
@@ -68,7 +85,7 @@ class Backend:
         if not self.down.is_set():
             self.down.set()
             for inbox in self._inboxes.values():
-                inbox.queue.put_nowait(Unavailable(reason))
+                inbox.fail(Unavailable(reason))
 
     async def close(self) -> None:
         self.fail("the server is shutting down; try again")
@@ -94,8 +111,7 @@ class Backend:
             for frame in unpacker.feed(data):
                 piece = Piece(*frame)
                 if inbox := self._inboxes.get(piece.id):
-                    inbox.complete = piece.last
-                    inbox.queue.put_nowait(piece)
+                    inbox.put(piece)
 
     async def _follow_link(self, reader: asyncio.StreamReader) -> None:
         await self._sort(reader)

@@ -172,7 +172,7 @@ class Gateway:
             return web.Response(status=piece.status, body=piece.data, headers=headers)
         else:
             headers["Content-Length"] = str(len(piece.data))
-        response = web.StreamResponse(status=piece.status, headers=headers)
+        response = web.StreamResponse(status=200 if piece.streamed else piece.status, headers=headers)
         try:
             await response.prepare(request)
             while True:

@@ -28,6 +28,7 @@ from ..worker.startup import Link, load_service
 CHUNK_BYTES = 4 * 2**20
 # A round trip through the JVM takes about a millisecond, so quicker steps share one.
 TURN_SECONDS = 0.010
+_LONGEST_TURN = 0.020
 # TorchServe notices that a client left only by sending to it, and the first chunk fixes the status at 200.
 SILENT_SECONDS = 10
 
@@ -119,12 +120,15 @@ class MarulaHandler(BaseHandler):
 
     def _run(self, eager: bool) -> None:
         """Step until the turn is over or a reply ends. With `eager`, any piece may be a first token."""
-        deadline = time.monotonic() + TURN_SECONDS
+        started, urgent = time.monotonic(), False
         backlog = any(len(response.unsent) > CHUNK_BYTES for response in self._responses.values())
         while self.service.busy and not backlog:
             pieces = self.service.step()
             self._deliver(pieces)
-            if time.monotonic() >= deadline or any(eager or piece.last for piece in pieces):
+            urgent = urgent or any(eager or piece.last for piece in pieces)
+            # Among many requests, one starts or ends in nearly every step.
+            pause = min(self.service.pause, _LONGEST_TURN)
+            if time.monotonic() - started >= (pause if urgent else max(pause, TURN_SECONDS)):
                 break
         if self._carrier and not self.service.busy and len(self._carrier.unsent) <= CHUNK_BYTES:
             self._carrier.complete = True

@@ -1,23 +1,26 @@
 """The predict format and Model Garden's dialect, through the service in this process."""
 
 import json
+import math
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from marula.errors import MarulaError
+from marula.messages import Event
 from marula.protocols import body as limits
 from marula.protocols.base import Call
 from marula.protocols.body import read_body
 from marula.protocols.garden import GARDEN_ROUTE, Garden
 from marula.runtime import Runtime
 from marula.settings import Settings
+from marula.worker import reply as reply_module
 from marula.worker import service as service_module
 from marula.worker.frames import ABORT, Order, Unpacker, pack
 from marula.worker.service import Service
 from tests import tiny
-from tests.servers import ask
+from tests.servers import ask, parse_events
 
 GREEDY = {"max_tokens": 6, "temperature": 0}
 PROMPTS = [" The marula tree\n", "Éléphants walk"]
@@ -106,10 +109,23 @@ def test_a_body_as_windows_saves_it_gives_the_same_answer(service, expected, enc
 
 
 def test_a_reply_over_the_limit_is_refused_and_its_work_stops(service, runtime, monkeypatch):
-    monkeypatch.setattr(service_module, "MAX_REPLY_BYTES", 150)
+    monkeypatch.setattr(reply_module, "MAX_REPLY_BYTES", 150)
     status, reply = ask(service, {"instances": ["a"] * 200, "parameters": GREEDY})
     assert (status, runtime.busy) == (413, False)
     assert "the reply is over the limit" in reply["error"]["message"]
+
+
+def test_held_back_deltas_arrive_together_and_before_an_error(service, runtime, monkeypatch):
+    monkeypatch.setattr(service_module, "_PAUSE_FOR_EACH", math.inf)
+    monkeypatch.setattr(service_module, "_LONGEST_PAUSE", 10**9)
+    steps = [[Event("x", 0, {"text": text})] for text in ("a", "\u2028", "c")]
+    steps.append([Event("x", 0, error=MarulaError("it broke"))])
+    monkeypatch.setattr(runtime, "step", iter(steps).__next__)
+    service.take(Order("x", "/predict", b'{"instances": [{"prompt": "a", "stream": true}]}'))
+    (first,), [], [], (last,) = (service.step() for _ in steps)
+    *deltas, failure = parse_events((first.data + last.data).splitlines())
+    assert [event["delta"]["text"] for event in deltas] == ["a", "\u2028", "c"]
+    assert (failure["error"]["message"], last.data.isascii(), runtime.busy) == ("it broke", True, False)
 
 
 def test_an_aborted_request_sends_nothing_more(service, runtime):
