@@ -24,8 +24,8 @@ from ..storage.progress import abridge
 from ..storage.publish import publish, remove
 from ..storage.uris import local_path
 from ..tasks.base import ModelSpec
-from ..tasks.classification.labels import Labels
 from ..tasks.loading import HEAD_MODULES, explained, load_config, load_model, load_tokenizer
+from ..tasks.text_classification.labels import Labels
 from ..weights.checks import check_complete
 from ..weights.configs import CONFIG, read_config
 from ..weights.kind import detect_task

@@ -17,7 +17,7 @@ from ..storage import Source
 from ..storage.selection import is_weights
 from ..tasks.base import ModelSpec
 from ..tasks.loading import load_config, load_tokenizer
-from ..tasks.seq2seq_languages import Languages
+from ..tasks.seq2seq.languages import Languages
 
 _AUTO_CLASSES = {
     "text-generation": "AutoModelForCausalLM",

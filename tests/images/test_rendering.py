@@ -8,7 +8,7 @@ from PIL import Image
 
 from marula.errors import BadRequest, MarulaError
 from marula.messages import Request
-from marula.tasks import image_render
+from marula.tasks.text_to_image import render as image_render
 from tests import tiny_diffusion
 from tests.images.support import INSTANCE, PROMPT, distance, draw, reference, serve
 from tests.tiny_diffusion import pixels, reference_image, reference_pipeline

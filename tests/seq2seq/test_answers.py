@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
 
 from marula.errors import BadRequest, ModelError
-from marula.tasks import seq2seq_layout
+from marula.tasks.seq2seq import layout
 from tests import tiny, tiny_seq2seq
 from tests.seq2seq.support import answers, serve
 from tests.tiny_seq2seq import reference_answers, seq2seq_lm
@@ -241,7 +241,7 @@ def test_each_precision_and_mode_with_an_adapter(seq2seq_folder, tmp_path, kind,
 
 
 def test_a_decoder_that_differs_from_the_models_own_is_not_used(seq2seq_folder, monkeypatch):
-    monkeypatch.setitem(seq2seq_layout._BART_FAMILY, "bart", True)
+    monkeypatch.setitem(layout._BART_FAMILY, "bart", True)
     runtime = serve(seq2seq_folder("bart"))
     assert not runtime.describe()["shared_steps"]
     assert answers(runtime, PROMPTS, max_tokens=6) == reference_answers(

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, Generation
 from ...errors import BadRequest
 from ...messages import Json
 from ...tasks.loading import load_config
-from ...tasks.seq2seq_languages import Languages
+from ...tasks.seq2seq.languages import Languages
 from .base import Comparison
 from .plain import SAMPLE_TEXTS, TransformersReference
 

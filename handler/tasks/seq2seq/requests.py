@@ -8,17 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..adapters.bank import Adapter
-from ..engine.sampling import Choice, Draw, Sampling, shape_scores
-from ..errors import BadRequest, ModelError
-from ..messages import Event, Json
-from .answer import Answer
-from .base import Job
-from .generation_defaults import GenerationDefaults
-from .generation_options import DecodingOptions
-from .seq2seq_beams import BeamSearch
-from .seq2seq_decoders import Rows
-from .seq2seq_languages import Languages
+from ...adapters.bank import Adapter
+from ...engine.sampling import Choice, Draw, Sampling, shape_scores
+from ...errors import BadRequest, ModelError
+from ...messages import Event, Json
+from ..answer import Answer
+from ..base import Job
+from ..generation_defaults import GenerationDefaults
+from ..generation_options import DecodingOptions
+from .beams import BeamSearch
+from .decoders import Rows
+from .languages import Languages
 
 MAX_BEAMS = 16
 DEFAULT_MAX_TOKENS = 256

@@ -12,13 +12,13 @@ import torch
 import transformers
 from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING, _get_task_class
 
-from ..adapters.tensors import some
-from ..errors import ModelError, UsageError
-from ..quantization.base import choose_mode
-from ..quantization.bnb import BitsAndBytesMode
-from ..weights.configs import CONFIG, PIPELINE_CONFIG, Config, read_config
-from .base import ModelSpec
-from .loading import explained, load_model, load_tokenizer, weight_options
+from ...adapters.tensors import some
+from ...errors import ModelError, UsageError
+from ...quantization.base import choose_mode
+from ...quantization.bnb import BitsAndBytesMode
+from ...weights.configs import CONFIG, PIPELINE_CONFIG, Config, read_config
+from ..base import ModelSpec
+from ..loading import explained, load_model, load_tokenizer, weight_options
 
 DPM_SOLVER_STEPS = 25
 _DENOISERS = ("unet", "transformer", "decoder")

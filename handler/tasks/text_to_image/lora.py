@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..adapters.base_model import BaseModel
-from ..adapters.tensors import Tensors, some
-from ..errors import ModelError
-from .image_lora_files import read_lora
+from ...adapters.base_model import BaseModel
+from ...adapters.tensors import Tensors, some
+from ...errors import ModelError
+from .lora_files import read_lora
 
 
 class ImageLora:

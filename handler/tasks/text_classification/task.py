@@ -9,18 +9,18 @@ from typing import Any, ClassVar
 from pydantic import Field
 from transformers import AutoModelForSequenceClassification
 
-from ..adapters.bank import Adapter, AdapterBank
-from ..adapters.merging import merge_if_needed
-from ..adapters.tensors import some
-from ..errors import BadRequest, ModelError
-from ..failures import explain
-from ..kernels.linear import pack_linears
-from ..messages import Event, Json
-from .base import Job, ModelSpec, Options, Task
-from .classification.labels import Labels
-from .classification.padded import Text
-from .classification.runner import Runner
-from .loading import HEAD_MODULES, load_model, load_tokenizer
+from ...adapters.bank import Adapter, AdapterBank
+from ...adapters.merging import merge_if_needed
+from ...adapters.tensors import some
+from ...errors import BadRequest, ModelError
+from ...failures import explain
+from ...kernels.linear import pack_linears
+from ...messages import Event, Json
+from ..base import Job, ModelSpec, Options, Task
+from ..loading import HEAD_MODULES, load_model, load_tokenizer
+from .labels import Labels
+from .padded import Text
+from .runner import Runner
 
 MAX_CHARACTERS = 1_000_000
 # For a model that states no limit of its own.

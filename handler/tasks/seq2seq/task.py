@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM
 
-from ..adapters.bank import AdapterBank
-from ..adapters.merging import merge_if_needed
-from ..devices import free_memory
-from ..engine.sampling import sample
-from ..errors import BadRequest
-from ..kernels.linear import pack_linears
-from ..messages import Event, Json
-from .base import Job, ModelSpec, Task
-from .loading import load_model, load_tokenizer
-from .seq2seq_decoders import SharedDecoder, SoloDecoder, agree, encode
-from .seq2seq_fusion import fuse_t5_modules
-from .seq2seq_layout import layout_of
-from .seq2seq_requests import MAX_BEAMS, Reader, Seq2SeqOptions, Work
+from ...adapters.bank import AdapterBank
+from ...adapters.merging import merge_if_needed
+from ...devices import free_memory
+from ...engine.sampling import sample
+from ...errors import BadRequest
+from ...kernels.linear import pack_linears
+from ...messages import Event, Json
+from ..base import Job, ModelSpec, Task
+from ..loading import load_model, load_tokenizer
+from .decoders import SharedDecoder, SoloDecoder, agree, encode
+from .fusion import fuse_t5_modules
+from .layout import layout_of
+from .requests import MAX_BEAMS, Reader, Seq2SeqOptions, Work
 
 log = logging.getLogger(__name__)
 

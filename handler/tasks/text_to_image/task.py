@@ -7,18 +7,13 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from ..errors import BadRequest, MarulaError, import_extra
-from ..failures import explain
-from ..messages import Event, Json
-from .base import Job, ModelSpec, Options, Task
-from .library_defaults import set_library_defaults
-
-set_library_defaults()
-import_extra("diffusers", "diffusers", "text-to-image")
-
-from .image_lora import ImageLora  # noqa: E402
-from .image_pipeline import ImageModel  # noqa: E402
-from .image_render import Abandoned, Order, Recipe, Renderer  # noqa: E402
+from ...errors import BadRequest, MarulaError
+from ...failures import explain
+from ...messages import Event, Json
+from ..base import Job, ModelSpec, Options, Task
+from .lora import ImageLora
+from .pipeline import ImageModel
+from .render import Abandoned, Order, Recipe, Renderer
 
 MAX_SIDE = 2048
 MAX_STEPS = 150

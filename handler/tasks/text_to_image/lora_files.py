@@ -8,10 +8,10 @@ import torch
 from diffusers.utils import state_dict_utils as spellings
 from safetensors import SafetensorError, safe_open
 
-from ..adapters.config import AdapterConfig, parse_adapter_config, read_adapter_config
-from ..adapters.tensors import Tensors, some, sort_tensors
-from ..errors import ModelError
-from ..weights.configs import ADAPTER_CONFIG, Config, parse_config
+from ...adapters.config import AdapterConfig, parse_adapter_config, read_adapter_config
+from ...adapters.tensors import Tensors, some, sort_tensors
+from ...errors import ModelError
+from ...weights.configs import ADAPTER_CONFIG, Config, parse_config
 
 _DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 _PEFT_FILE = "adapter_model.safetensors"

@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..adapters.bank import Adapter, AdapterBank
-from ..kernels.memory import reserve
-from ..kernels.slot_attention import SlotLists
-from .seq2seq_layout import Attention, Function, Layout
+from ...adapters.bank import Adapter, AdapterBank
+from ...kernels.memory import reserve
+from ...kernels.slot_attention import SlotLists
+from .layout import Attention, Function, Layout
 
 _TRIAL_TOKENS = 3
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.sampling import Choice
+from ...engine.sampling import Choice
 
 
 @dataclass(frozen=True)

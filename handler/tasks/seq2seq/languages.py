@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import BadRequest
+from ...errors import BadRequest
 
 _NLLB_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 # MADLAD's <2de> and Marian's >>deu<<, which go before the text.

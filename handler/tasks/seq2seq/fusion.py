@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.cpu import operations
-from ..kernels.linear import join_linears
+from ...kernels.cpu import operations
+from ...kernels.linear import join_linears
 
 
 def joined(*layers: Any) -> Callable[[Tensor], Tensor]:

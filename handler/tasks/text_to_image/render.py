@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..devices import free_memory
-from ..errors import MarulaError
-from ..failures import is_out_of_memory
-from ..messages import Json
-from .image_lora import ImageLora
+from ...devices import free_memory
+from ...errors import MarulaError
+from ...failures import is_out_of_memory
+from ...messages import Json
+from .lora import ImageLora
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .seq2seq_fusion import joined
+from .fusion import joined
 
 Function = Callable[[Tensor], Tensor]
 

@@ -1,0 +1,5 @@
+"""Sequence classifiers."""
+
+from .task import TextClassification
+
+__all__ = ["TextClassification"]
