@@ -3,6 +3,7 @@ only when it runs, so that help and the file tools start quickly."""
 
 import importlib
 import sys
+from typing import Any
 
 import typer
 
@@ -26,6 +27,7 @@ COMMANDS = {
     "cache": "Show, trim or sync the model caches.",
     "bench": "Load-test a running endpoint.",
 }
+_HELP = ["--help", "-h"]
 
 
 def _overview() -> str:
@@ -33,25 +35,25 @@ def _overview() -> str:
     return f"Usage: marula COMMAND [ARGS]...\n\nCommands:\n{rows}\n\nRun `marula COMMAND --help` for more."
 
 
-def _run(name: str, arguments: list[str]) -> None:
+def parser_of(name: str) -> Any:
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name!r}; choose from: {', '.join(COMMANDS)}")
     app = command = importlib.import_module(f".{name}", __name__).command
     if not isinstance(command, typer.Typer):
         app = typer.Typer(add_completion=False)
         app.command()(command)
-    typer.main.get_command(app).main(arguments, prog_name=f"marula {name}")
+    return typer.main.get_command(app)
 
 
 def main(arguments: list[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        if name in ("--help", "-h"):
+        if name in (*_HELP, "help"):
             print(_overview())
         elif name == "--version":
             print(f"marula {__version__}")
         else:
-            _run(name, rest)
+            parser_of(name).main(rest, prog_name=f"marula {name}", help_option_names=_HELP)
     except MarulaError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
