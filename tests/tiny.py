@@ -93,6 +93,25 @@ def lora(base, folder, seed=0, auto_class=AutoModelForCausalLM, **options):
     return folder
 
 
+def chat_lora(base, folder):
+    """Save an adapter that taught its base a new end token, with its own tokenizer and chat template.
+
+    Returns the base with the grown vocabulary, onto which PEFT can load it.
+    """
+    grown, tokens = reference_model(base), tokenizer()
+    tokens.add_special_tokens({"eos_token": "<|end|>"})
+    tokens.chat_template = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %} Answer:"
+    torch.manual_seed(0)
+    grown.resize_token_embeddings(len(tokens), mean_resizing=False)
+    # So that some answers end with it.
+    grown.get_output_embeddings().weight.data[tokens.eos_token_id] *= 3
+    grown.save_pretrained(folder.with_name("grown"))
+    tokens.save_pretrained(folder.with_name("grown"))
+    lora(folder.with_name("grown"), folder, modules_to_save=["embed_tokens", "lm_head"])
+    tokens.save_pretrained(folder)
+    return folder.with_name("grown")
+
+
 def reference_model(base, adapter=None, auto_class=AutoModelForCausalLM, dtype=torch.float32):
     model = auto_class.from_pretrained(base, dtype=dtype)
     if getattr(model.config, "attn_logit_softcapping", None):

@@ -14,6 +14,7 @@ from ..settings import Settings, load_settings, variables_of
 from ..sources import name_base, resolve_sources
 from ..storage.progress import format_size
 from ..storage.publish import check_target
+from ..storage.uris import local_path
 from ..weights.shard import DEFAULT_SHARD_SIZE, parse_size
 from .options import AsJson, Force, MaxShardSize, Model, Task, TrustRemoteCode
 
@@ -49,7 +50,8 @@ def command(
 ) -> None:
     """Write a complete model folder from a model or a training checkpoint: merged, cast or quantized."""
     shard_size = parse_size(max_shard_size)
-    check_target(output, force)
+    # An archive is read from its unpacked copy, which is all that the export itself sees.
+    check_target(output, force, filter(None, [local_path(model)]))
     flags = {
         "model": model,
         "adapter": adapter,

@@ -12,6 +12,7 @@ import torch
 from ..errors import ModelError, UsageError
 from ..messages import Json
 from ..registry import QUANTIZATION_MODES
+from ..weights.configs import quantization_name
 
 # A `from_pretrained` that knows its folder, device and precision. It takes further options.
 Load = Callable[..., Any]
@@ -57,19 +58,11 @@ def stored_config(config: Any) -> Json | None:
     return None
 
 
-def stored_mode_name(stored: Json) -> str:
-    """The name of the mode that reads a checkpoint with this `quantization_config`."""
-    for name in ("4bit", "8bit"):
-        if stored.get(f"load_in_{name}"):
-            return name
-    if not stored.get("quant_method"):
-        raise ModelError("the quantization_config in config.json has no quant_method")
-    return str(stored["quant_method"]).lower()
-
-
 def choose_mode(wanted: str | None, stored: Json | None, dtype: torch.dtype) -> QuantizationMode:
     """The mode that the settings or the checkpoint call for. The two must not contradict each other."""
-    name = stored_mode_name(stored) if stored else wanted
+    name = quantization_name(stored) if stored else wanted
+    if stored and not name:
+        raise ModelError("the quantization_config in config.json has no quant_method")
     if wanted not in (None, name):
         raise UsageError(f"quantization {wanted} contradicts the checkpoint, which is {name}; leave it unset")
     if name is None or (stored and name not in QUANTIZATION_MODES.names()):

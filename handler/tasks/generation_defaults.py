@@ -10,6 +10,7 @@ from ..engine.sampling import Processor, Sampling
 from ..errors import ModelError
 from .generation_options import DecodingOptions
 
+DEFAULT_MAX_TOKENS = 256
 # transformers' top_k for a config that samples and names none.
 _USUAL_TOP_K = 50
 # Settings that would change the answer and are not applied, with the values at which they do nothing.
@@ -26,6 +27,11 @@ _UNSUPPORTED = {
 _UNSUPPORTED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 
 
+def stop_tokens(config: Any, tokenizer: Any) -> frozenset[int]:
+    ends = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
+    return frozenset([ends] if isinstance(ends, int) else ends or ())
+
+
 class GenerationDefaults:
     """`also_unsupported` names more settings that the task cannot honour, each with its neutral value."""
 
@@ -37,8 +43,7 @@ class GenerationDefaults:
                     f"generation_config.json sets {name}={value}, which Marula cannot apply; remove it"
                 )
         self.config, self._device = config, device
-        ends = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
-        self.stop_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+        self.stop_tokens = stop_tokens(config, tokenizer)
 
     def stop_strings(self, options: DecodingOptions) -> list[str]:
         own = self.config.stop_strings or []

@@ -18,7 +18,7 @@ from ..quantization.base import choose_mode, stored_config
 from ..storage import FolderSource, selection
 from ..storage.progress import abridge
 from ..weights.checks import check_source
-from ..weights.configs import CONFIG, read_config
+from ..weights.configs import CONFIG, GENERATION_CONFIG, read_config
 from ..weights.sets import weight_sets
 from .base import ModelSpec
 from .library_defaults import set_library_defaults
@@ -27,12 +27,17 @@ from .placement import place, refuse_offloading, weight_bytes
 log = logging.getLogger(__name__)
 set_library_defaults()
 
+# The class in transformers that loads each text task's model.
+AUTO_CLASSES = {
+    "text-generation": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "text-classification": "AutoModelForSequenceClassification",
+}
 # A pretrained base may lack these modules of a classifier. An adapter must then bring them.
 HEAD_MODULES = (
     *("classifier", "pre_classifier", "score", "classification_head"),
     *("pooler", "head", "sequence_summary", "logits_proj"),
 )
-_GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
 # transformers would apply an adapter that lies beside the weights. Marula applies adapters itself.
 _NO_ADAPTER = {"subfolder": CONFIG}
@@ -42,6 +47,15 @@ _FEWEST_TOKENS = 16
 
 def load_config(spec: ModelSpec) -> Any:
     return _load_config(spec)[0]
+
+
+def load_generation_config(folder: Path) -> Any:
+    """None if the folder has none."""
+    path = folder / GENERATION_CONFIG
+    if not (path.exists() or path.is_symlink()):
+        return None
+    with explained(str(path), [path]):
+        return GenerationConfig.from_pretrained(folder)
 
 
 def load_tokenizer(folder: Path, spec: ModelSpec) -> Any:
@@ -97,7 +111,8 @@ def load_model(auto_class: Any, spec: ModelSpec, may_lack: Collection[str] = (),
         return model
 
     with explained(f"the {mode.name} model in {spec.folder}" if mode.name else str(spec.folder)):
-        _check_generation_config(spec.folder)
+        # transformers passes over one that it cannot read, and the model then stops at other tokens.
+        load_generation_config(spec.folder)
         skeleton = _skeleton(auto_class, config, trust)
         placement = place(weight_bytes(skeleton, mode), spec.device)
         model = mode.load_model(load, config)
@@ -135,7 +150,7 @@ def weight_options(folder: Path) -> dict[str, Any]:
     source = FolderSource(folder)
     check_source(source)
     for weights in weight_sets(source):
-        if not weights.folder and not weights.name.startswith("adapter_model"):
+        if weights.is_whole_model:
             return {"variant": selection.variant_of(weights.name), "use_safetensors": not weights.pickled}
     raise ModelError(f"{folder} holds no weights of a whole model")
 
@@ -148,14 +163,6 @@ def _skeleton(auto_class: Any, config: Any, trust: dict[str, bool]) -> Any:
             if hasattr(auto_class, "from_config")
             else auto_class(config)
         )
-
-
-def _check_generation_config(folder: Path) -> None:
-    """transformers passes over one that it cannot read, and the model then stops at other tokens."""
-    path = folder / _GENERATION_CONFIG
-    if path.exists() or path.is_symlink():
-        with explained(str(path), [path]):
-            GenerationConfig.from_pretrained(folder)
 
 
 def _lacking_tensors(report: dict[str, Any], folder: Path, may_lack: Collection[str]) -> list[str]:

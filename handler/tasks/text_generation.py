@@ -1,26 +1,24 @@
 """The text-generation task: decoder-only language models."""
 
-import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 from ..adapters.bank import AdapterBank
 from ..engine.build import build_engine
 from ..engine.sequence import Sequence
 from ..errors import BadRequest
 from ..messages import Event, Json
+from .adapter_files import adapter_generation_config, adapter_tokenizer
 from .answer import Answer
 from .base import Job, ModelSpec, Task
-from .generation_defaults import GenerationDefaults
+from .generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
 from .generation_options import TextGenerationOptions
-from .loading import explained, load_tokenizer
+from .loading import load_tokenizer
 from .packed_loading import load_packed
 from .prompting import Prompting
-
-DEFAULT_MAX_TOKENS = 256
 
 
 @dataclass
@@ -135,19 +133,8 @@ class TextGeneration(Task):
     def _prompting_in(self, folder: Path) -> Prompting:
         """The base's, with whatever the adapter brings in its place."""
         base = self._promptings[None]
-        tokenizer, defaults = base.tokenizer, base.defaults
-        if any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer_config.json")):
-            tokenizer = load_tokenizer(folder, self._spec)
-            tokenizer.chat_template = tokenizer.chat_template or base.tokenizer.chat_template
-        elif (template := folder / "chat_template.jinja").is_file():
-            tokenizer = copy.copy(tokenizer)
-            tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
-        if (config := folder / "generation_config.json").is_file():
-            with explained(str(config), [config]):
-                own = GenerationConfig.from_pretrained(folder)
-            defaults = GenerationDefaults(own, tokenizer, self._spec.device, num_beams=1)
-        elif tokenizer.eos_token_id not in (None, base.tokenizer.eos_token_id):
-            # It was trained to end with this token, and PEFT saves no generation config that says so.
-            defaults = copy.copy(defaults)
-            defaults.stop_tokens |= {tokenizer.eos_token_id}
+        tokenizer, defaults = adapter_tokenizer(folder, base.tokenizer, self._spec), base.defaults
+        config = adapter_generation_config(folder, tokenizer, defaults.config, base.tokenizer)
+        if config is not defaults.config:
+            defaults = GenerationDefaults(config, tokenizer, self._spec.device, num_beams=1)
         return Prompting(tokenizer, defaults, base.input_size, base.output_size)

@@ -23,26 +23,23 @@ from ..storage import FolderSource
 from ..storage.progress import abridge
 from ..storage.publish import publish, remove
 from ..storage.uris import local_path
+from ..tasks.adapter_files import (
+    adapter_generation_config,
+    adapter_tokenizer,
+    has_tokenizer,
+    with_template_in,
+)
 from ..tasks.base import ModelSpec
-from ..tasks.loading import HEAD_MODULES, explained, load_config, load_model, load_tokenizer
+from ..tasks.loading import AUTO_CLASSES, HEAD_MODULES, explained, load_config, load_model, load_tokenizer
 from ..tasks.text_classification.labels import Labels
 from ..weights.checks import check_complete
-from ..weights.configs import CONFIG, read_config
+from ..weights.configs import CONFIG, GENERATION_CONFIG
 from ..weights.kind import detect_task
 from ..weights.sets import weight_sets
+from .checkpoints import TRAINER_STATE
 from .export_awq import awq_wrapper_class, quantize_awq
 from .export_quality import encode, make_batches, perplexity, read_passages
 
-_AUTO_CLASSES = {
-    "text-generation": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "text-classification": "AutoModelForSequenceClassification",
-}
-_GENERATION_CONFIG, _CHAT_TEMPLATE, _TRAINER_STATE = (
-    "generation_config.json",
-    "chat_template.jinja",
-    "trainer_state.json",
-)
 _LEGAL_NOTICE = re.compile(r"(licen[cs]e|notice)[^/]*", re.IGNORECASE)
 
 
@@ -81,7 +78,7 @@ def export(sources: Sources, target: Path, options: ExportOptions) -> ExportRepo
                 f"{options.max_perplexity_ratio:g} times. Use more bits, or raise --max-perplexity-ratio."
             )
         if state:
-            (folder / _TRAINER_STATE).write_bytes(state)
+            (folder / TRAINER_STATE).write_bytes(state)
         files = {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.is_file()}
     precision, settings = str(job.dtype).removeprefix("torch."), sources.settings
     return ExportReport(
@@ -97,9 +94,9 @@ class _Export:
         self.options, self.quantization = options, settings.quantization
         self.base, self.adapter = sources.model, sources.adapters.get(DEFAULT_ADAPTER)
         self.task = settings.task_name or detect_task(self.base, self.adapter)
-        if self.task not in _AUTO_CLASSES:
+        if self.task not in AUTO_CLASSES:
             raise UsageError(f"a {self.task} model cannot be exported; use `marula shard` or `marula pack`")
-        self.auto_class = getattr(transformers, _AUTO_CLASSES[self.task])
+        self.auto_class = getattr(transformers, AUTO_CLASSES[self.task])
         self.calibration, self.measured = read_passages(options.text)
 
         check_complete(self.base)
@@ -125,9 +122,19 @@ class _Export:
                     f"autoawq quantizes only text-generation models, and this one is {self.task}"
                 )
             awq_wrapper_class(config.model_type)
-        self.tokenizer = load_tokenizer(options.tokenizer or self._holder("tokenizer_config.json"), self.spec)
-        if self.adapter and (template := self.adapter / _CHAT_TEMPLATE).is_file():
-            self.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
+        holders = (folder for folder in (self.base, self.adapter) if folder and has_tokenizer(folder))
+        self.base_tokenizer = load_tokenizer(options.tokenizer or next(holders, self.base), self.spec)
+        self.tokenizer = self.base_tokenizer
+        if self.adapter and options.tokenizer:
+            self.tokenizer = with_template_in(self.adapter, self.base_tokenizer)
+        elif self.adapter:
+            self.tokenizer = adapter_tokenizer(self.adapter, self.base_tokenizer, self.spec)
+        # The files that are copied as they are.
+        self.copied = [
+            self.base / name
+            for name in FolderSource(self.base).files
+            if _LEGAL_NOTICE.fullmatch(name) or name == GENERATION_CONFIG
+        ]
 
     def write(self, folder: Path) -> tuple[float, list[Any]]:
         """Returns the perplexity before any cast or quantization, and what it was measured on."""
@@ -159,22 +166,24 @@ class _Export:
             remove(plain)
         return before, batches
 
-    def _holder(self, name: str) -> Path:
-        """An adapter's own file wins over its base's."""
-        return self.adapter if self.adapter and (self.adapter / name).is_file() else self.base
-
     def _merged_model(self) -> Any:
         if self.adapter is None:
             return load_model(self.auto_class, self.spec)
         model = load_model(
             self.auto_class, self.spec, HEAD_MODULES if self.task == "text-classification" else ()
         )
-        lacking = model.lacking_tensors
+        lacking, labels = model.lacking_tensors, Labels.of(model.config.id2label, model.config.problem_type)
         model = merge_adapter(model, self.adapter)
         if absent := [name for name in lacking if name not in model.merged_tensors]:
             raise ModelError(f"neither the model nor its adapter has these tensors: {abridge(absent)}")
         if self.task == "text-classification":
-            _adopt_labels(model.config, self.adapter / CONFIG)
+            _set_labels(model.config, labels.for_adapter(self.adapter, model.config.num_labels))
+            return model
+        base = model.generation_config
+        own = adapter_generation_config(self.adapter, self.tokenizer, base, self.base_tokenizer)
+        if own is not base:
+            model.generation_config = own
+            self.copied = [path for path in self.copied if path.name != GENERATION_CONFIG]
         return model
 
     def _save(self, model: Any, folder: Path) -> None:
@@ -184,25 +193,16 @@ class _Export:
             model.generation_config = transformers.GenerationConfig()
         model.save_pretrained(folder, max_shard_size=self.options.max_shard_size)
         if generation_config:
-            generation_config.to_json_file(folder / _GENERATION_CONFIG)
+            generation_config.to_json_file(folder / GENERATION_CONFIG)
         self.tokenizer.save_pretrained(folder)
-        notices = [
-            self.base / name for name in FolderSource(self.base).files if _LEGAL_NOTICE.fullmatch(name)
-        ]
-        for path in filter(Path.is_file, [*notices, self._holder(_GENERATION_CONFIG) / _GENERATION_CONFIG]):
+        for path in self.copied:
             shutil.copyfile(path, folder / path.name)
         # safetensors leaves its files readable by their owner alone, and a container runs as another user.
         for path in folder.glob("*.safetensors"):
             shutil.copymode(folder / CONFIG, path)
 
 
-def _adopt_labels(config: Any, path: Path) -> None:
-    """PEFT saves no labels, so they come from a config.json beside the adapter, as they do in serving."""
-    saved = read_config(path)
-    names = saved.get("id2label") or config.id2label
-    if not isinstance(names, dict) or len(names) != config.num_labels:
-        raise ModelError(f"id2label in {path} must name the head's {config.num_labels} labels")
-    labels = Labels.of(names, saved.get("problem_type") or config.problem_type)
+def _set_labels(config: Any, labels: Labels) -> None:
     config.id2label, config.problem_type = dict(enumerate(labels.names)), labels.problem_type
     config.label2id = {name: index for index, name in enumerate(labels.names)}
 
@@ -211,16 +211,16 @@ def _trainer_state(settings: Settings) -> bytes | None:
     """The record of the last training. It is no part of a model, so it was not fetched with one."""
     uri = str(settings.adapter or settings.model)
     if folder := local_path(uri):
-        return (folder / _TRAINER_STATE).read_bytes() if (folder / _TRAINER_STATE).is_file() else None
+        return (folder / TRAINER_STATE).read_bytes() if (folder / TRAINER_STATE).is_file() else None
     source = settings.fetcher().source(uri, everything=True)
-    return source.read(_TRAINER_STATE) if _TRAINER_STATE in source.files else None
+    return source.read(TRAINER_STATE) if TRAINER_STATE in source.files else None
 
 
 def _stored_weights(folder: Path) -> tuple[torch.dtype, int]:
     """The type of most of the stored numbers, which config.json may misstate, and how many there are."""
     counts: Counter[torch.dtype] = Counter()
     for weights in weight_sets(FolderSource(folder)):
-        if not weights.folder and not weights.name.startswith("adapter_model"):
+        if weights.is_whole_model:
             for name in weights.files:
                 for tensor in load_state_dict(folder / name, map_location="meta").values():
                     counts[tensor.dtype] += tensor.numel()

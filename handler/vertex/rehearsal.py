@@ -12,24 +12,19 @@ from ..adapters.config import adapter_to_merge
 from ..errors import MarulaError, UsageError
 from ..messages import Json
 from ..quantization.base import choose_mode, stored_config
-from ..settings import Settings
+from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import Source
 from ..storage.selection import is_weights
+from ..tasks.adapter_files import adapter_tokenizer
 from ..tasks.base import ModelSpec
-from ..tasks.loading import load_config, load_tokenizer
+from ..tasks.loading import AUTO_CLASSES, load_config, load_tokenizer
 from ..tasks.seq2seq.languages import Languages
-
-_AUTO_CLASSES = {
-    "text-generation": "AutoModelForCausalLM",
-    "text-classification": "AutoModelForSequenceClassification",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-}
 
 
 def rehearse(settings: Settings, task: str, model: Source) -> Json:
     """Raise what the container would, or return the options that a request to this model must have."""
     # A model's own code is trusted to run in the container, which does not mean on this machine.
-    if task not in _AUTO_CLASSES or settings.trust_remote_code:
+    if task not in AUTO_CLASSES or settings.trust_remote_code:
         return {}
     adapters = {name: settings.fetcher().model(uri) for name, uri in settings.named_adapters.items()}
     with tempfile.TemporaryDirectory() as folder:
@@ -46,8 +41,9 @@ def rehearse(settings: Settings, task: str, model: Source) -> Json:
 def _check(spec: ModelSpec, task: str) -> Json:
     config = load_config(spec)
     choose_mode(spec.settings.quantization, stored_config(config), spec.dtype)
-    own = [folder for folder in spec.adapters.values() if (folder / "tokenizer_config.json").is_file()]
-    tokenizer = load_tokenizer(own[0] if own else spec.folder, spec)
+    tokenizer = load_tokenizer(spec.folder, spec)
+    if default := spec.adapters.get(DEFAULT_ADAPTER):
+        tokenizer = adapter_tokenizer(default, tokenizer, spec)
     hollow = _hollow_model(config, task, spec.folder)
     if not adapter_to_merge(spec.settings, spec.adapters):
         for name, folder in spec.adapters.items():
@@ -60,7 +56,7 @@ def _hollow_model(config: Any, task: str, folder: Path) -> Any:
     """Each tensor is a view of one number: it takes no memory, yet unlike a meta tensor it can be read."""
     try:
         with torch.device("meta"):
-            model = getattr(transformers, _AUTO_CLASSES[task]).from_config(config, dtype=torch.float32)
+            model = getattr(transformers, AUTO_CLASSES[task]).from_config(config, dtype=torch.float32)
     except ValueError:
         raise UsageError(
             f"{folder} is a {config.model_type} model, which cannot do {task}; leave --task out"

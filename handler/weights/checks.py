@@ -6,18 +6,12 @@ from pathlib import Path
 
 from ..errors import ModelError
 from ..storage import FolderSource, Source
-from .configs import CONFIG, PIPELINE_CONFIG, source_config
+from .configs import CONFIG, GENERATION_CONFIG, PIPELINE_CONFIG, source_config
 from .sets import read_headers, weight_sets
 
 # The libraries read these as plain UTF-8, and pass over some of them in silence when that fails.
 _READ_BY_LIBRARIES = {
-    *(
-        CONFIG,
-        PIPELINE_CONFIG,
-        "generation_config.json",
-        "scheduler_config.json",
-        "model.safetensors.index.json",
-    ),
+    *(CONFIG, PIPELINE_CONFIG, GENERATION_CONFIG, "scheduler_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
 }
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)

@@ -6,11 +6,12 @@ from typing import Any
 
 from ..errors import ModelError
 from ..storage import Source
+from ..storage.selection import PIPELINE_CONFIG as PIPELINE_CONFIG
 
 Config = dict[str, Any]
 
 CONFIG = "config.json"
-PIPELINE_CONFIG = "model_index.json"
+GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 # The index of a mixture of experts with a hundred thousand tensors takes about a tenth of this.
 MAX_CONFIG_BYTES = 100_000_000
@@ -46,6 +47,12 @@ def source_config(source: Source, name: str) -> Config:
     place = f"{source.uri.rstrip('/')}/{name}"
     check_config_size(place, source.files[name])
     return parse_config(source.read(name), place)
+
+
+def quantization_name(stored: Config) -> str | None:
+    """The mode that reads a checkpoint with this `quantization_config`, or None if it names no method."""
+    on_load = next((mode for mode in ("4bit", "8bit") if stored.get(f"load_in_{mode}")), None)
+    return on_load or str(stored.get("quant_method") or "").lower() or None
 
 
 def model_config(source: Source) -> Config:

@@ -3,11 +3,10 @@
 import posixpath
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import ModelError
 from ..storage import Source
-from .configs import ADAPTER_CONFIG, CONFIG, Config, model_config, source_config
+from .configs import ADAPTER_CONFIG, CONFIG, Config, model_config, quantization_name, source_config
 from .counting import Count, count_parameters
 from .gpus import GPUS, Gpu
 from .kind import architecture_of, is_encoder_decoder, is_pipeline, task_of
@@ -144,11 +143,8 @@ def _stated_dtype(config: Config) -> str | None:
 
 
 def _quantization(config: Config) -> str | None:
-    stored: Any = config.get("quantization_config")
-    if not (stored and isinstance(stored, dict)):
-        return None
-    on_load = next((mode for mode in ("4bit", "8bit") if stored.get(f"load_in_{mode}")), None)
-    return on_load or str(stored.get("quant_method")).lower()
+    stored = config.get("quantization_config")
+    return quantization_name(stored) if isinstance(stored, dict) else None
 
 
 def _kv_values(config: Config) -> int:

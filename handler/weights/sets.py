@@ -31,6 +31,11 @@ class WeightSet:
         return posixpath.dirname(self.name)
 
     @property
+    def is_whole_model(self) -> bool:
+        """Rather than a component, or an adapter that lies beside the model."""
+        return not self.folder and not self.name.startswith("adapter_model")
+
+    @property
     def pickled(self) -> bool:
         return not all(name.endswith(".safetensors") for name in self.files)
 

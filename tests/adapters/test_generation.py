@@ -1,8 +1,10 @@
 """Adapters under the real text-generation task answer as PEFT does for each request alone."""
 
+import json
 import shutil
 
 import pytest
+from transformers import AutoTokenizer
 
 from marula.runtime import Runtime
 from marula.settings import Settings
@@ -37,6 +39,51 @@ def test_adapters_of_every_kind_share_a_batch(tmp_path):
         tiny.reference_texts(base, [p], 6, folders.get(n))[0] for p, n in zip(prompts, names, strict=True)
     ]
     assert texts(start(base, adapters=folders), prompts, names) == expected
+
+
+def chat_answers(model, tokenizer, chats, ends=(2,)):
+    """The token that ends an answer is counted, but is no part of its text."""
+    answers = []
+    for chat in chats:
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        prompt = inputs["input_ids"].shape[1]
+        written = model.generate(**inputs, max_new_tokens=12, eos_token_id=list(ends))[0, prompt:].tolist()
+        text = tokenizer.decode([token for token in written if token not in ends], skip_special_tokens=True)
+        answers.append((prompt, text, len(written)))
+    return answers
+
+
+def served_chats(runtime, chats, adapters):
+    instances = [{"messages": chat, "adapter": name, "max_tokens": 12} for name in adapters for chat in chats]
+    return [(r["prompt_tokens"], r["text"], r["completion_tokens"]) for r in runtime.predict(instances)]
+
+
+CHATS = [[{"role": "user", "content": prompt}] for prompt in tiny.prompts(4)]
+
+
+def test_an_adapter_brings_its_tokenizer_template_vocabulary_and_end_token(tiny_llama, tmp_path):
+    folder = tmp_path / "chat"
+    grown, own = tiny.chat_lora(tiny_llama, folder), AutoTokenizer.from_pretrained(folder)
+    tuned = chat_answers(tiny.reference_model(grown, folder), own, CHATS, ends=[2, own.eos_token_id])
+    assert tuned != chat_answers(tiny.reference_model(grown, folder), own, CHATS)
+    plain = chat_answers(tiny.reference_model(tiny_llama), tiny.tokenizer(), CHATS)
+    runtime = start(tiny_llama, adapters={"chat": str(folder)})
+    assert served_chats(runtime, CHATS, ["chat", "base"]) == tuned + plain
+
+
+def test_an_adapter_takes_from_its_base_only_the_files_that_it_lacks(tiny_llama, tiny_adapters, tmp_path):
+    names = ("template", "tokenizer", "config")
+    folders = {name: shutil.copytree(tiny_adapters["one"], tmp_path / name) for name in names}
+    retold, bare = tiny.tokenizer(), tiny.tokenizer()
+    retold.chat_template, bare.chat_template = "Q: {{ messages[0].content }}", None
+    (folders["template"] / "chat_template.jinja").write_text(retold.chat_template, encoding="utf-8-sig")
+    bare.save_pretrained(folders["tokenizer"])
+    (folders["config"] / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(99)]}))
+    model = tiny.reference_model(tiny_llama, tiny_adapters["one"])
+    expected = chat_answers(model, retold, CHATS) + chat_answers(model, tiny.tokenizer(), CHATS)
+    expected += chat_answers(model, tiny.tokenizer(), CHATS, ends=range(99))
+    runtime = start(tiny_llama, adapters={name: str(folder) for name, folder in folders.items()})
+    assert served_chats(runtime, CHATS, names) == expected
 
 
 def test_a_replaced_adapter_uses_no_cached_prefix_of_the_old_one(tiny_llama, tiny_adapters, tmp_path):

@@ -179,14 +179,16 @@ def test_every_precision_passes_and_still_shows_a_wrong_adapter(
     assert mode in checks["answers of default"]["detail"]
 
 
-def test_an_adapter_with_its_own_vocabulary(tiny_llama, tmp_path, verify):
-    grown, tokenizer = tiny.reference_model(tiny_llama), tiny.tokenizer()
-    tokenizer.add_tokens(["France"])
-    grown.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    grown.save_pretrained(tmp_path / "grown")
-    lora = tiny.lora(tmp_path / "grown", tmp_path / "lora", modules_to_save=["embed_tokens", "lm_head"])
-    tokenizer.save_pretrained(lora)
-    assert verify(pack(tmp_path, tiny_llama, "--adapter", lora))[0] == 0
+def test_adapters_with_their_own_vocabulary_template_and_stop_tokens(
+    tiny_llama, tiny_adapters, tmp_path, verify
+):
+    tiny.chat_lora(tiny_llama, tmp_path / "chat")
+    files = shutil.copytree(tiny_adapters["one"], tmp_path / "files")
+    (files / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    (files / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(99)]}))
+    mar = pack(tmp_path, tiny_llama, "--adapter", tmp_path / "chat", "--adapter", f"files={files}")
+    code, checks = verify(mar)
+    assert (code, having(checks, "failed")) == (0, set())
 
 
 def classifier(folder, seed):

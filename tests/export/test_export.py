@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from marula.upkeep import export as export_module
 from marula.upkeep.export_quality import read_passages
-from tests import tiny, tiny_seq2seq
+from tests import tiny, tiny_classifiers, tiny_seq2seq
 from tests.fake_gcs import FakeGcs
 from tests.folders import marula
 from tests.quantization.checkpoints import FIXTURES, changed_copy, distance, load
@@ -137,6 +137,33 @@ def test_a_merged_adapter_answers_as_in_peft_and_brings_its_own_files(
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapters_new_end_token_and_its_bases_template_are_kept(export, out, tiny_llama, tmp_path):
+    adapter = tmp_path / "chat"
+    grown = tiny.chat_lora(tiny_llama, adapter)
+    (adapter / "chat_template.jinja").unlink()
+    export(tiny_llama, "--adapter", adapter, "--merge")
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    assert (tokenizer.eos_token, tokenizer.chat_template) == ("<|end|>", tiny.CHAT_TEMPLATE)
+    assert tiny.reference_model(out).generation_config.eos_token_id == [2, tokenizer.eos_token_id]
+    assert distance(logits(out), logits(grown, adapter)) < 1e-5
+
+
+def test_a_new_head_does_not_inherit_the_problem_type_of_the_old_one(export, out, tmp_path):
+    base = tiny_classifiers.classifier(tmp_path / "base", problem_type="multi_label_classification")
+    tiny_classifiers.classifier_lora(base, tmp_path / "lora", num_labels=5)
+    export(base, "--adapter", tmp_path / "lora", "--merge")
+    config = AutoModelForSequenceClassification.from_pretrained(out).config
+    assert (config.num_labels, config.problem_type) == (5, None)
+
+
+def test_force_does_not_replace_the_folder_that_holds_the_archive(run, out, tiny_llama):
+    assert marula("pack", tiny_llama, "-o", out / "model.mar") == 0
+    code, printed = run(out / "model.mar", "--force")
+    assert code != 0
+    assert "would replace" in printed
+    assert (out / "model.mar").is_file()
+
+
 @pytest.mark.parametrize(
     ("options", "tied"),
     [

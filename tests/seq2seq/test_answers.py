@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from marula.errors import BadRequest, ModelError
 from marula.tasks.seq2seq import layout
@@ -71,6 +71,14 @@ def test_an_adapter_brings_its_own_tokenizer(seq2seq_folder, tmp_path):
         runtime.predict([{"prompt": "yellow"}])
     with pytest.raises(BadRequest, match="no language codes"):
         runtime.predict([{"prompt": "A", "target_lang": "de", "adapter": "base"}])
+
+
+def test_an_adapter_brings_its_own_generation_config(seq2seq_folder, tmp_path):
+    base, rules = seq2seq_folder("t5"), {"num_beams": 3, "no_repeat_ngram_size": 1, "max_new_tokens": 7}
+    tiny_seq2seq.lora(base, tmp_path)
+    GenerationConfig.from_pretrained(base, **rules).save_pretrained(tmp_path)
+    expected = reference_answers(base, PROMPTS, tmp_path, **rules)
+    assert answers(serve(base, adapter=str(tmp_path)), PROMPTS) == expected
 
 
 def test_madlad_gets_its_target_as_a_tag(seq2seq_folder, seq2seq_runtime):

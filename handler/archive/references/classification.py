@@ -24,11 +24,11 @@ class ClassificationReference(TransformersReference):
         pair = {"prompt": "A man is playing a guitar.", "text_pair": "Somebody makes music."}
         return [*({"prompt": text} for text in SAMPLE_TEXTS), pair]
 
-    def load_options(self) -> dict[str, Any]:
+    def load_base(self, **options: Any) -> Any:
         rows = self.saved_rows(r"(classifier|score|classification_head|logits_proj)(\.out_proj)?")
-        if rows in (None, load_config(self.spec).num_labels):
-            return {}
-        return {"num_labels": rows, "problem_type": None, "ignore_mismatched_sizes": True}
+        if rows not in (None, load_config(self.spec).num_labels):
+            options |= {"num_labels": rows, "problem_type": None, "ignore_mismatched_sizes": True}
+        return super().load_base(**options)
 
     @torch.inference_mode()
     def compare(self, instance: Json, prediction: Json) -> Comparison:

@@ -1,15 +1,14 @@
-"""Loads a source model with transformers and PEFT, and none of Marula's engine, kernels or adapter code."""
+"""Loads a source model with transformers and PEFT, and none of Marula's engine, kernels or LoRA code."""
 
 import re
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from transformers import AutoTokenizer
-
 from ...quantization.base import choose_mode, stored_config
 from ...quantization.bnb import BitsAndBytesMode
 from ...quantization.dequantize import load_dequantized
-from ...tasks.loading import load_config, weight_options
+from ...tasks.adapter_files import adapter_tokenizer
+from ...tasks.loading import load_config, load_tokenizer, weight_options
 from ...weights.configs import CONFIG
 from .base import Reference
 
@@ -36,17 +35,17 @@ class TransformersReference(Reference):
     }
 
     @cached_property
+    def base_tokenizer(self) -> Any:
+        return load_tokenizer(self.spec.folder, self.spec)
+
+    @cached_property
     def tokenizer(self) -> Any:
-        """The adapter's own, if it has one."""
-        own = self.adapter and any(self.adapter.glob("tokenizer*.json"))
-        trusted = self.spec.settings.trust_remote_code
-        return AutoTokenizer.from_pretrained(
-            self.adapter if own else self.spec.folder, trust_remote_code=trusted
-        )
+        base = self.base_tokenizer
+        return adapter_tokenizer(self.adapter, base, self.spec) if self.adapter else base
 
     @cached_property
     def model(self) -> Any:
-        model = self._load_base(**self.load_options())
+        model = self.load_base()
         if self.adapter is None:
             return model
         from peft import PeftModel
@@ -58,9 +57,6 @@ class TransformersReference(Reference):
             model.resize_token_embeddings(rows, mean_resizing=False)
         return PeftModel.from_pretrained(model, self.adapter).eval()
 
-    def load_options(self) -> dict[str, Any]:
-        return {}
-
     def saved_rows(self, module: str) -> int | None:
         """The rows of the weight that the adapter saved whole for the module with this pattern."""
         from peft import load_peft_weights
@@ -70,7 +66,7 @@ class TransformersReference(Reference):
             (len(each) for key, each in tensors.items() if re.search(rf"\.{module}\.weight$", key)), None
         )
 
-    def _load_base(self, **options: Any) -> Any:
+    def load_base(self, **options: Any) -> Any:
         spec = self.spec
         options |= weight_options(spec.folder) | {
             "device_map": "auto" if spec.device.type == "cuda" else spec.device,

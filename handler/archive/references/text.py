@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, Generation
 
 from ...errors import BadRequest
 from ...messages import Json
-from ...tasks.loading import load_config
+from ...tasks.adapter_files import adapter_generation_config
+from ...tasks.loading import load_config, load_generation_config
 from ...tasks.seq2seq.languages import Languages
 from .base import Comparison
 from .plain import SAMPLE_TEXTS, TransformersReference
@@ -44,6 +45,14 @@ class _TextReference(TransformersReference):
     @abstractmethod
     def encode(self, instance: Json) -> tuple[list[int], Json]:
         """The prompt's tokens, and options for `generate`."""
+
+    def load_base(self, **options: Any) -> Any:
+        model = super().load_base(**options)
+        if self.adapter:
+            model.generation_config = adapter_generation_config(
+                self.adapter, self.tokenizer, model.generation_config, self.base_tokenizer
+            )
+        return model
 
     def complete(self, instance: Json) -> Json:
         return {"max_tokens": _TOKENS} | instance | {"temperature": 0, "logprobs": _TOP_TOKENS}
@@ -137,8 +146,9 @@ class Seq2SeqReference(_TextReference):
 
     @cached_property
     def _languages(self) -> Languages:
-        try:
-            config = GenerationConfig.from_pretrained(self.spec.folder)
-        except OSError:
-            config = GenerationConfig.from_model_config(load_config(self.spec))
+        """Read from the files, because it is needed while the server still holds the memory."""
+        configs = map(load_generation_config, filter(None, (self.adapter, self.spec.folder)))
+        config = next(filter(None, configs), None) or GenerationConfig.from_model_config(
+            load_config(self.spec)
+        )
         return Languages(self.tokenizer, config)

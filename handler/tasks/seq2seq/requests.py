@@ -14,14 +14,13 @@ from ...errors import BadRequest, ModelError
 from ...messages import Event, Json
 from ..answer import Answer
 from ..base import Job
-from ..generation_defaults import GenerationDefaults
+from ..generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
 from ..generation_options import DecodingOptions
 from .beams import BeamSearch
 from .decoders import Rows
 from .languages import Languages
 
 MAX_BEAMS = 16
-DEFAULT_MAX_TOKENS = 256
 # For models with relative positions, which state no limit. The encoder's memory grows with its square.
 DEFAULT_CONTEXT = 2048
 _MOST_CHARACTERS_A_TOKEN = 64
@@ -86,10 +85,9 @@ class Work:
 
 
 class Reader:
-    """Turns options into work, for the base model or for an adapter that has its own tokenizer."""
+    """Turns options into work, for the base model or for an adapter that has its own tokenizer or config."""
 
-    def __init__(self, model: Any, tokenizer: Any, max_model_len: int | None) -> None:
-        config = model.generation_config
+    def __init__(self, model: Any, tokenizer: Any, config: Any, max_model_len: int | None) -> None:
         if (config.num_beams or 1) > MAX_BEAMS:
             raise ModelError(
                 f"generation_config.json asks for {config.num_beams} beams; the limit is {MAX_BEAMS}"

@@ -15,6 +15,7 @@ from ...engine.sampling import sample
 from ...errors import BadRequest
 from ...kernels.linear import pack_linears
 from ...messages import Event, Json
+from ..adapter_files import adapter_generation_config, adapter_tokenizer
 from ..base import Job, ModelSpec, Task
 from ..loading import load_model, load_tokenizer
 from .decoders import SharedDecoder, SoloDecoder, agree, encode
@@ -39,7 +40,8 @@ class Seq2Seq(Task):
         self.spec, self.model = spec, model
         self.parameter_count = model.num_parameters()
         self.capacity = spec.settings.max_batch or 64
-        self._reader = Reader(model, load_tokenizer(spec.folder, spec), spec.settings.max_model_len)
+        tokenizer = load_tokenizer(spec.folder, spec)
+        self._reader = Reader(model, tokenizer, model.generation_config, spec.settings.max_model_len)
         self._adapter_readers: dict[str | None, Reader] = {}
         if languages := self._reader.languages.names:
             vars(self)["warm_up_instance"] = self.warm_up_instance | {"target_lang": languages[0]}
@@ -164,8 +166,10 @@ class Seq2Seq(Task):
 
     def load_adapter(self, name: str, folder: Path) -> None:
         reader = self._reader
-        if any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer_config.json")):
-            reader = Reader(self.model, load_tokenizer(folder, self.spec), self.spec.settings.max_model_len)
+        tokenizer = adapter_tokenizer(folder, reader.tokenizer, self.spec)
+        config = adapter_generation_config(folder, tokenizer, reader.defaults.config, reader.tokenizer)
+        if tokenizer is not reader.tokenizer or config is not reader.defaults.config:
+            reader = Reader(self.model, tokenizer, config, self.spec.settings.max_model_len)
         self._bank.load(name, folder)
         self._adapter_readers[name] = reader
 

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
-from ...adapters.bank import Adapter
 from ...errors import ModelError
 from ...messages import Json
 from ...weights.configs import CONFIG, read_config
@@ -25,14 +25,14 @@ class Labels:
         uses = Counter(names)
         return cls([f"{name}_{i}" if uses[name] > 1 else name for i, name in enumerate(names)], problem_type)
 
-    def for_adapter(self, adapter: Adapter) -> "Labels":
+    def for_adapter(self, folder: Path, head_size: int | None) -> "Labels":
         """PEFT saves no labels, so they come from a config.json beside the adapter, or else from the base."""
-        count = adapter.output_size or len(self.names)
-        config = read_config(adapter.folder / CONFIG)
+        count = head_size or len(self.names)
+        config = read_config(folder / CONFIG)
         inherited = self if count == len(self.names) else Labels([f"LABEL_{i}" for i in range(count)], None)
         id2label = config.get("id2label") or dict(enumerate(inherited.names))
         if not isinstance(id2label, dict) or len(id2label) != count:
-            raise ModelError(f"id2label in {adapter.folder / CONFIG} must name the head's {count} labels")
+            raise ModelError(f"id2label in {folder / CONFIG} must name the head's {count} labels")
         return Labels.of(id2label, config.get("problem_type") or inherited.problem_type)
 
     def result(self, logits: Tensor) -> Json:

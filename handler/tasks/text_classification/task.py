@@ -16,6 +16,7 @@ from ...errors import BadRequest, ModelError
 from ...failures import explain
 from ...kernels.linear import pack_linears
 from ...messages import Event, Json
+from ..adapter_files import adapter_tokenizer
 from ..base import Job, ModelSpec, Options, Task
 from ..loading import HEAD_MODULES, load_model, load_tokenizer
 from .labels import Labels
@@ -116,8 +117,7 @@ class TextClassification(Task):
         return events
 
     def load_adapter(self, name: str, folder: Path) -> None:
-        has_tokenizer = any((folder / each).is_file() for each in ("tokenizer.json", "tokenizer_config.json"))
-        tokenizer = load_tokenizer(folder, self.spec) if has_tokenizer else self.base.tokenizer
+        tokenizer = adapter_tokenizer(folder, self.base.tokenizer, self.spec)
         adapter = self.bank.load(name, folder)
         try:
             if untrained := [tensor for tensor in self.lacking if tensor not in adapter.supplies]:
@@ -125,7 +125,8 @@ class TextClassification(Task):
                     f"neither the base nor the adapter in {folder} has {some(untrained)}, so the head would "
                     "be random. Train with task_type SEQ_CLS, and with those modules in modules_to_save."
                 )
-            self.variants[name] = _Variant(adapter, tokenizer, self.base.labels.for_adapter(adapter))
+            labels = self.base.labels.for_adapter(folder, adapter.output_size)
+            self.variants[name] = _Variant(adapter, tokenizer, labels)
         except ModelError:
             self.bank.unload(name)
             raise
