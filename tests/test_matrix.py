@@ -137,27 +137,29 @@ def t5(tmp_path_factory):
     return Family(AutoModelForSeq2SeqLM, base, {"lora": lora, "dora": dora})
 
 
-@every_precision
-@every_mode
-def test_text_generation(llama, mode, precision, caplog):
-    caplog.set_level("INFO", "marula")
+def logprob_error(family, mode, precision, logits_of):
+    """Over the likeliest tokens at each place. The reference is given the tokens that Marula wrote."""
     found, wanted = [], []
-    for model, ids, result in llama.answers(
-        mode, precision, max_tokens=6, temperature=0, ignore_eos=True, logprobs=8
-    ):
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 8}
+    for model, ids, result in family.answers(mode, precision, **options):
         written = torch.tensor([[each["token_id"] for each in result["logprobs"]]])
-        rows = (
-            model(input_ids=torch.cat((ids, written), 1))
-            .logits[0, ids.shape[1] - 1 : -1]
-            .float()
-            .log_softmax(-1)
-        )
+        rows = logits_of(model, ids, written).float().log_softmax(-1)
         for row, position in zip(rows, result["logprobs"], strict=True):
             found += [each["logprob"] for each in position["top"]]
             wanted += [row[each["token_id"]] for each in position["top"]]
-    assert "Running on the engine" in caplog.text
     assert len(found) == 12 * 6 * 8
-    assert distance(torch.tensor(found), torch.tensor(wanted)) < allowed_error(mode, precision)
+    return distance(torch.tensor(found), torch.tensor(wanted))
+
+
+@every_precision
+@every_mode
+def test_text_generation(llama, mode, precision, caplog):
+    def logits_of(model, ids, written):
+        return model(input_ids=torch.cat((ids, written), 1)).logits[0, ids.shape[1] - 1 : -1]
+
+    caplog.set_level("INFO", "marula")
+    assert logprob_error(llama, mode, precision, logits_of) < allowed_error(mode, precision)
+    assert "Running on the engine" in caplog.text
 
 
 @every_precision
@@ -173,13 +175,11 @@ def test_text_classification(bert, mode, precision):
 @every_precision
 @every_mode
 def test_seq2seq(t5, mode, precision):
-    # This task gives no probabilities, and rounding can change a token and all that follow it.
-    exact = precision == "float32" and mode not in ("8bit", "int8")
-    length, same = 6 if exact else 2, []
-    for model, ids, result in t5.answers(mode, precision, max_tokens=length, temperature=0):
-        written = model.generate(input_ids=ids, max_new_tokens=length)[0, 1:]
-        same.append(result["text"] == t5.tokenizer.decode(written, skip_special_tokens=True))
-    assert sum(same) >= (12 if exact else 8)
+    def logits_of(model, ids, written):
+        return model(input_ids=ids, labels=written).logits[0]
+
+    # This model's layers are sharp on purpose, and so they amplify rounding.
+    assert logprob_error(t5, mode, precision, logits_of) < 2 * allowed_error(mode, precision)
 
 
 @pytest.fixture(scope="module")
