@@ -1,5 +1,6 @@
 """The folder or gs:// prefix from which requests may name adapters. It is read on other threads."""
 
+import gc
 import logging
 import time
 import weakref
@@ -10,7 +11,7 @@ from pathlib import Path
 from ..errors import BadRequest, MarulaError, ModelError, StorageError, UsageError
 from ..storage import Fetcher
 from ..storage.selection import is_model_folder
-from ..storage.source import walk
+from ..storage.source import Absent, walk
 from ..storage.uris import is_gcs
 from ..weights.configs import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG
 
@@ -110,12 +111,12 @@ class AdapterRoot:
                 return known
             if ADAPTER_CONFIG not in source.files and source.files.keys() & {CONFIG, PIPELINE_CONFIG}:
                 raise BadRequest(f"{name!r} is a whole model, not an adapter", "adapter")
+            # The client's errors leave cycles of frames, which keep old versions and so their downloads.
+            gc.collect()
             folder = self._fetcher.model(uri)
-        except (ModelError, UsageError):
+        except (Absent, ModelError, UsageError):
             raise _absent(name) from None
         except StorageError as error:
-            if str(error).startswith(f"{uri} holds no"):
-                raise _absent(name) from None
             log.warning("The adapter %r cannot be fetched: %s", name, error)
             raise StorageError(f"the adapter {name!r} cannot be fetched; the server's log says why") from None
         version = Version(name, source.generations, folder)

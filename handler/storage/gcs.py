@@ -10,7 +10,7 @@ from google.cloud.storage import Blob
 from ..errors import StorageError
 from .bucket import TIMEOUT, explained, list_folder, locate, open_stream, retry, uri_of
 from .download import download, is_gzipped
-from .source import Source, check_names
+from .source import Absent, Source, check_names
 
 
 class GcsSource(Source):
@@ -36,9 +36,7 @@ class GcsSource(Source):
             if pins:
                 self._objects = {name: self._pinned(name, generation) for name, generation in pins.items()}
         if not self._objects:
-            raise StorageError(
-                f"{uri} holds no {'object' if single else 'files'}; check the path and its case"
-            )
+            raise Absent(f"{uri} holds no {'object' if single else 'files'}; check the path and its case")
         check_names(self._objects, uri)
         chosen = self._select(self._objects, everything or single or bool(pins))
         self.files = {name: self._objects[name].size for name in chosen}
@@ -46,7 +44,7 @@ class GcsSource(Source):
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         if name not in self._objects:
-            raise StorageError(f"{self.uri} holds no {name}")
+            raise Absent(f"{self.uri} holds no {name}")
         blob = self._objects[name]
         stop = blob.size if length is None else min(start + length, blob.size)
 

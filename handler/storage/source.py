@@ -13,6 +13,10 @@ from .progress import abridge, progress
 from .publish import remove, require_free
 
 
+class Absent(StorageError):
+    """The place can be reached, and what was asked for is not there."""
+
+
 class Source(ABC):
     uri: str
     # The size of each file of the model, by its relative name: one set of weights, config and tokenizer.

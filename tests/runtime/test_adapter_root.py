@@ -1,5 +1,6 @@
 """Adapters that requests name under a folder or a bucket prefix."""
 
+import gc
 import shutil
 import threading
 from pathlib import Path
@@ -143,8 +144,10 @@ def test_any_mix_of_adapters_finishes_within_the_bound(start, root):
     check()
 
 
-def test_a_bucket_is_fetched_once_for_each_version_and_fills_no_disk(start, gcs):
+def test_a_bucket_is_fetched_once_for_each_version_and_fills_no_disk(start, gcs, request):
     runtime = start(adapter_root="gs://bucket/root", max_loaded_adapters=1)
+    gc.disable()
+    request.addfinalizer(gc.enable)
     assert [note(runtime, name) for name in ("a", "gs://bucket/root/a/")] == ["a", "a"]
     assert len(gcs.downloads) == 2
     gcs.put("gs://bucket/root/a/adapter_model.safetensors", b"A")
