@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import time
 import uuid
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from collections.abc import Iterator
 from .adapters.config import adapter_to_merge
 from .adapters.root import AdapterRoot
 from .admission import Admission, Waiting
-from .errors import BadRequest, MarulaError, ModelError
+from .errors import BadRequest, MarulaError, ModelError, Unavailable
 from .failures import explain, is_out_of_memory
 from .instances import check_instance, shown
+from .intake import Intake
 from .messages import Event, Json, Request
 from .registry import TASKS
 from .settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
@@ -21,6 +23,9 @@ from .tasks.base import Job, Task
 from .weights.kind import detect_task
 
 log = logging.getLogger(__name__)
+
+# How long a host lets one request's instances be checked before the others get a step.
+READING_SECONDS = 0.02
 
 
 class Runtime:
@@ -38,7 +43,9 @@ class Runtime:
         self._adapters = list(spec.adapters)
         self._merged = adapter_to_merge(spec.settings, spec.adapters) is not None
         self._admission = Admission(self.task, self._root, settings.max_loaded_adapters)
-        self._warm_up()
+        self._intake = Intake(self._admission.enter)
+        self._in_doubt, self._step_seconds = False, 0.0
+        self._warm_up("the model cannot answer a first request")
         # Left alone, a full collection would walk the model's objects in the middle of a step.
         gc.collect()
         gc.freeze()
@@ -70,43 +77,45 @@ class Runtime:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        return bool(self._admission.requests)
+        return bool(self._admission.requests or self._intake.requests) or self._in_doubt
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, seconds: float = math.inf) -> None:
         """Queue all of a request's instances, or raise a MarulaError, mostly BadRequest, and queue none.
 
-        A fault that shows only later, such as an adapter that cannot be fetched, arrives as an event.
+        Instances that are not checked within `seconds` are checked between steps. A fault in those arrives
+        as an event, as does an adapter that cannot be fetched.
         """
         if not request.instances:
             raise BadRequest("give at least one instance", "instances")
-        if request.id in self._admission.requests:
+        if request.id in self._admission.requests or request.id in self._intake.requests:
             raise BadRequest("a request with the same id is still running")
-        waiting = []
-        for index, instance in enumerate(request.instances):
-            try:
-                waiting.append(self._prepare(request, index, instance))
-            except Exception as error:
-                raise explain(error, "reading the request", index) from None
-        self._admission.enter(request.id, waiting)
+        self._intake.read(request.id, self._jobs_of(request), seconds)
 
     def step(self) -> list[Event]:
-        """Advance the running jobs a little. It never raises: a failure is an event of those it hit."""
-        refused = self._admission.admit()
-        if not self._admission.running:
-            return refused
-        try:
-            return refused + self._admission.settle(self.task.step())
-        except Exception as error:
-            failure, out_of_memory = explain(error, "running the model"), is_out_of_memory(error)
-        hit = [request_id for request_id, progress in self._admission.requests.items() if progress.running]
-        for request_id in hit:
-            self.abort(request_id)
-        if out_of_memory:
-            self._return_memory()
-        return refused + [Event(request_id, 0, error=failure) for request_id in hit]
+        """Advance the running jobs a little. A failure is an event of those that it hit.
+
+        It raises only when the model has stopped answering, as after a sticky CUDA error.
+        """
+        if self._in_doubt and not self._admission.running:
+            self._in_doubt = False
+            self._warm_up("the model no longer answers")
+        # Reading and running share the time equally.
+        events = (
+            self._intake.read_on(max(READING_SECONDS, self._step_seconds)) if self._intake.requests else []
+        )
+        started = time.monotonic()
+        events += self._admission.admit()
+        if self._admission.running:
+            events += self._step_task()
+        self._step_seconds = time.monotonic() - started
+        for event in events:
+            if event.error:
+                self._note(event.error)
+        return events
 
     def abort(self, request_id: str) -> None:
         """Stop a request's work. It sends no more events."""
+        self._intake.requests.pop(request_id, None)
         self._admission.leave(request_id)
 
     def run(self, instances: list[Json], stream: bool = False) -> Iterator[Event]:
@@ -132,6 +141,30 @@ class Runtime:
             self._root.close()
         gc.unfreeze()
 
+    def _step_task(self) -> list[Event]:
+        try:
+            return self._admission.settle(self.task.step())
+        except Exception as error:
+            failure, out_of_memory = explain(error, "running the model"), is_out_of_memory(error)
+        hit = [request_id for request_id, progress in self._admission.requests.items() if progress.running]
+        for request_id in hit:
+            self.abort(request_id)
+        if out_of_memory:
+            self._return_memory()
+        return [Event(request_id, 0, error=failure) for request_id in hit]
+
+    def _note(self, error: MarulaError) -> MarulaError:
+        """After a fault of the server's own, the model must answer a warm-up request again."""
+        self._in_doubt |= error.status in (MarulaError.status, Unavailable.status)
+        return error
+
+    def _jobs_of(self, request: Request) -> Iterator[Waiting]:
+        for index, instance in enumerate(request.instances):
+            try:
+                yield self._prepare(request, index, instance)
+            except Exception as error:
+                raise self._note(explain(error, "reading the request", index)) from None
+
     def _prepare(self, request: Request, index: int, instance: Json) -> Waiting:
         options = check_instance(self.task.options, instance)
         job = Job(request.id, index, request.stream, None)
@@ -147,7 +180,7 @@ class Runtime:
             raise BadRequest(f"unknown adapter '{shown(name)}'; choose from: {choices}", "adapter")
         return Waiting(job, options, self._root.name_of(name))
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, complaint: str) -> None:
         """Answer one request. No client's text is involved, so a failure may show its whole message."""
         names = [DEFAULT_ADAPTER] if DEFAULT_ADAPTER in self._adapters else [BASE_MODEL, *self._adapters[:1]]
         for name in names:
@@ -161,11 +194,11 @@ class Runtime:
             except BadRequest as error:
                 # A classifier's base may have no head of its own.
                 if error.field != "adapter":
-                    raise ModelError(f"the model cannot answer a first request: {error}") from error
+                    raise ModelError(f"{complaint}: {error}") from error
             except MarulaError:
                 raise
             except Exception as error:
-                raise ModelError(f"the model cannot answer a first request: {error!r:.400}") from error
+                raise ModelError(f"{complaint}: {error!r:.400}") from error
 
     def _log_load(self, seconds: float) -> None:
         memory = "; ".join(

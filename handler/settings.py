@@ -102,6 +102,7 @@ class Settings(BaseModel):
     allowed_hosts: str = ""
     max_queue: int = Field(256, ge=1)
     client_timeout: float = Field(60, gt=0)
+    step_timeout: float = Field(1800, gt=0)
     drain_timeout: float = Field(25, ge=0)
     log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"], _Lowercase] = "info"
     log_format: Annotated[Literal["auto", "text", "json"], _Lowercase] = "auto"

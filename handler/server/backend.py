@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import json
+import logging
 import uuid
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
@@ -11,8 +13,12 @@ import aiohttp
 from ..errors import MarulaError, Unavailable
 from ..messages import Json
 from ..torchserve.launcher import TorchServe
-from ..worker.frames import ABORT, READ_SIZE, Order, Piece, Unpacker, pack
+from ..worker.frames import ABORT, READ_SIZE, STATS, Order, Piece, Unpacker, pack
 from ..worker.process import WorkerProcess
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 10
 
 
 class Inbox:
@@ -79,6 +85,25 @@ class Backend:
             del self._inboxes[request_id]
             if not inbox.complete and not self.down.is_set():
                 self._start(self._abort(request_id, taken))
+
+    async def watch(self, step_timeout: float) -> None:
+        """Return when the worker is down. One that spends too long in a step is given up."""
+        while not self.down.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.down.wait(), min(step_timeout, _WATCH_SECONDS))
+            try:
+                with contextlib.suppress(Unavailable):
+                    await self.stats(step_timeout)
+            except TimeoutError:
+                log.error("The worker has been in one step for %g s; see MARULA_STEP_TIMEOUT", step_timeout)
+                self.fail("the worker hung; try again")
+
+    async def stats(self, seconds: float) -> Json:
+        """The runtime's figures, which the worker gives between steps. It may raise TimeoutError."""
+        async with asyncio.timeout(seconds), self.ask(STATS) as inbox:
+            piece = await inbox.next()
+        figures: Json = json.loads(piece.data) if piece.status == 200 else {}
+        return figures
 
     def fail(self, reason: str) -> None:
         """End every open request with an error, and take no more."""

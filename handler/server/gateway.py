@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 import re
 import time
@@ -21,7 +20,7 @@ from ..protocols.body import MAX_BODY_BYTES, check_body_size, write_body
 from ..protocols.garden import GARDEN_ROUTE
 from ..protocols.routes import PREDICT_ROUTE, ROUTES, format_of_route
 from ..settings import Settings
-from ..worker.frames import READ_SIZE, STATS, Piece
+from ..worker.frames import READ_SIZE, Piece
 from .backend import Backend, Inbox
 from .guard import Guard
 from .metrics import Metrics
@@ -112,9 +111,7 @@ class Gateway:
         if self.backend:
             # During a long step, the last figures will do.
             with contextlib.suppress(TimeoutError, Unavailable):
-                async with asyncio.timeout(_STATS_SECONDS), self.backend.ask(STATS) as inbox:
-                    if (piece := await inbox.next()).status == 200:
-                        self.metrics.worker_figures = json.loads(piece.data)
+                self.metrics.worker_figures = await self.backend.stats(_STATS_SECONDS)
         return web.Response(body=self.metrics.page(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     def _admit(self) -> Backend:

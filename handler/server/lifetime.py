@@ -35,7 +35,7 @@ async def run_gateway(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
 
-    keeper = asyncio.create_task(_keep_worker(gateway, first, launch))
+    keeper = asyncio.create_task(_keep_worker(gateway, first, launch, settings.step_timeout))
     keeper.add_done_callback(lambda _: signals.put_nowait(None))
     try:
         await signals.get()
@@ -54,7 +54,9 @@ async def run_gateway(
         await runner.cleanup()
 
 
-async def _keep_worker(gateway: Gateway, process: WorkerProcess, launch: Callable[[], WorkerProcess]) -> None:
+async def _keep_worker(
+    gateway: Gateway, process: WorkerProcess, launch: Callable[[], WorkerProcess], step_timeout: float
+) -> None:
     while True:
         backend = backend_for(process)
         try:
@@ -64,7 +66,7 @@ async def _keep_worker(gateway: Gateway, process: WorkerProcess, launch: Callabl
                 await inbox.next()
             gateway.backend = backend
             log.info("Ready: %s", backend.served["task"])
-            await backend.down.wait()
+            await backend.watch(step_timeout)
         finally:
             await backend.close()
         if gateway.draining:

@@ -1,16 +1,21 @@
 """Turns routes and bodies into the runtime's requests, and its events into the bytes of replies."""
 
+import logging
+import os
 import time
 
+from ..errors import MarulaError
 from ..failures import explain
-from ..messages import Json, Request
+from ..messages import Event, Json, Request
 from ..protocols.base import Call
 from ..protocols.body import read_body
 from ..protocols.routes import format_of, format_of_route, takes_body
-from ..runtime import Runtime
+from ..runtime import READING_SECONDS, Runtime
 from ..settings import GARDEN_TASKS
 from .frames import ABORT, STATS, Order, Piece
 from .reply import Reply, plain
+
+log = logging.getLogger(__name__)
 
 # Passing a piece on costs far more than a token in it does. So each open request lets all streams wait this
 # much longer for their next piece, which keeps the pieces to 4,000 a second however quick the steps are.
@@ -19,7 +24,7 @@ _LONGEST_PAUSE = 0.05
 
 
 class Service:
-    """Neither `take` nor `step` raises: whatever goes wrong becomes the reply of the request that it hit."""
+    """Whatever goes wrong becomes the reply of the request that it hit. A broken model ends the process."""
 
     def __init__(self, runtime: Runtime, name: str | None = None) -> None:
         """`name` is what clients are told the model is, where that is not the folder that was loaded."""
@@ -30,7 +35,7 @@ class Service:
 
     @property
     def busy(self) -> bool:
-        return bool(self._replies)
+        return self._runtime.busy
 
     @property
     def pause(self) -> float:
@@ -55,7 +60,7 @@ class Service:
             exchange = wire_format(body, call)
             if not exchange.instances:
                 return [plain(order.id, 200, exchange.reply([]))]
-            self._runtime.submit(Request(order.id, exchange.instances, exchange.stream))
+            self._runtime.submit(Request(order.id, exchange.instances, exchange.stream), READING_SECONDS)
         except Exception as cause:
             error = explain(cause, "reading a request")
             error = exchange.explain(error) if exchange else error
@@ -65,7 +70,7 @@ class Service:
 
     def step(self) -> list[Piece]:
         """Run one step of the model. A reply's first and last pieces are never held back."""
-        for event in self._runtime.step():
+        for event in self._events():
             self._replies[event.request_id].take(event)
         now = time.monotonic()
         if due := now - self._flushed >= self.pause:
@@ -79,6 +84,14 @@ class Service:
             if piece.last:
                 self._drop(piece.id)
         return pieces
+
+    def _events(self) -> list[Event]:
+        try:
+            return self._runtime.step()
+        except MarulaError as error:
+            log.critical("The worker exits, because %s", error)
+            # Only a new process gets a new CUDA context, and an orderly exit may wait for the old one.
+            os._exit(1)
 
     def _drop(self, request_id: str) -> None:
         self._replies.pop(request_id, None)

@@ -94,6 +94,25 @@ def kill_idle_worker(server):
     assert_answers(server)
 
 
+def _assert_replaced(server, instance, status):
+    worker = server.worker()
+    assert server.post({"instances": [instance]}).status_code == status
+    wait_until_gone([worker])
+    wait_for(lambda: server.get("/health").status_code == 503, "health to fail")
+    server.wait_until_healthy()
+    assert_answers(server)
+
+
+def ruin_the_model(server):
+    _assert_replaced(server, {"prompt": "a", "ruin": True}, 500)
+    assert "the model no longer answers: RuntimeError('asked to fail')" in server.log
+
+
+def hang_a_step(server):
+    """It needs a short MARULA_STEP_TIMEOUT."""
+    _assert_replaced(server, {"prompt": "a", "pause": 9999}, 503)
+
+
 def fail_a_step(server):
     *deltas, last = events_of(server.stream(["a"], steps=9, fail_at=2))
     assert ([event["delta"]["text"] for event in deltas], last["error"]["code"]) == (["a0 ", "a1 "], 500)

@@ -13,6 +13,8 @@ class PacedOptions(Options):
     pause: float = 0
     padding: int = 0
     fail_at: int | None = None
+    # Every later step fails, as after a sticky CUDA error.
+    ruin: bool = False
 
 
 def text_of(prompt, steps):
@@ -25,7 +27,7 @@ class Paced(Task):
 
     def __init__(self, spec):
         self.capacity, self.parameter_count = spec.settings.max_batch or 8, 0
-        self.jobs = {}
+        self.jobs, self.ruined = {}, False
 
     def prepare(self, options):
         return options
@@ -38,7 +40,8 @@ class Paced(Task):
 
     def step(self):
         time.sleep(max(job.work.pause for job in self.jobs))
-        if any(len(parts) == job.work.fail_at for job, parts in self.jobs.items()):
+        self.ruined |= any(job.work.ruin for job in self.jobs)
+        if self.ruined or any(len(parts) == job.work.fail_at for job, parts in self.jobs.items()):
             raise RuntimeError("asked to fail")
         events = []
         for job, parts in list(self.jobs.items()):

@@ -65,7 +65,9 @@ def test_replies_far_over_torchserves_size_limit_arrive_whole(server):
     assert len(last["prediction"]["text"]) == 8 * 10**6 + len(text_of("a", 2))
 
 
-@pytest.mark.parametrize("fault", [*fault_trial.SURVIVABLE, fault_trial.kill_worker])
+@pytest.mark.parametrize(
+    "fault", [*fault_trial.SURVIVABLE, fault_trial.kill_worker, fault_trial.ruin_the_model]
+)
 def test_the_server_survives(server, fault):
     fault(server)
 
@@ -81,12 +83,14 @@ def test_on_vertex_every_log_line_is_json_with_a_severity(server):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_servers_run_side_by_side_and_leave_nothing_however_they_end(backend, paced_env):
     with (
-        serve("--backend", backend, env=paced_env, wait=False) as first,
+        serve("--backend", backend, env=paced_env | {"MARULA_STEP_TIMEOUT": 3}, wait=False) as first,
         serve("--backend", backend, env=paced_env | {"MARULA_DRAIN_TIMEOUT": 4}) as second,
     ):
         first.wait_until_healthy()
         assert_answers(first)
         if backend == "torchserve":
             fault_trial.kill_jvm(first)
+        else:
+            fault_trial.hang_a_step(first)
         fault_trial.kill_gateway(first)
         fault_trial.terminate_gateway(second)

@@ -33,6 +33,7 @@ def load_trials(backend, model, adapters, cases, requests, clients):
 
 def fault_trials(backend, env, adapter):
     kills = [fault_trial.kill_worker, fault_trial.terminate_worker, fault_trial.kill_idle_worker]
+    kills += [fault_trial.ruin_the_model, fault_trial.hang_a_step]
     kills += [fault_trial.kill_jvm, fault_trial.terminate_jvm] if backend == "torchserve" else []
     # The gateway's end is each server's last fault.
     lives = [
@@ -41,7 +42,7 @@ def fault_trials(backend, env, adapter):
     ]
     survived, failed = [], []
     for faults in lives:
-        with fault_trial.faulty_server(backend, env, adapter) as server:
+        with fault_trial.faulty_server(backend, env | {"MARULA_STEP_TIMEOUT": 10}, adapter) as server:
             for fault in faults:
                 try:
                     fault(server)
