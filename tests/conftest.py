@@ -15,6 +15,9 @@ os.environ |= {
 }
 # Test processes share the cores, and OpenMP threads that spin for one another crawl.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Triton reads this when it is first imported, which any library may cause.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded",

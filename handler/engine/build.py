@@ -89,7 +89,7 @@ def _fastest_runner(
         return runner
 
     native = _attempt(lambda: native_backend(model.device), reasons)
-    runner = native and _attempt(lambda: checked(Runner(PagedModel(model, bank, native))), reasons)
+    runner = _attempt(lambda: checked(Runner(PagedModel(model, bank, native))), reasons) if native else None
     if native is None or runner is None:
         return _attempt(lambda: checked(Runner(PagedModel(model, bank, portable))), reasons)
     paged, slots = runner.paged, len(settings.named_adapters) + settings.max_loaded_adapters + 1

@@ -1,19 +1,32 @@
 """Tokens to text as they arrive, with no broken character and no leaked stop string."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+from transformers import TokenizersBackend
 
 _BROKEN = "\ufffd"
 # transformers' clean-up removes the space from patterns up to this long, such as " n't".
 _LONGEST_CLEAN_UP = 4
 
 
+@functools.lru_cache(maxsize=64)
+def _cleans_up(tokenizer: Any) -> bool:
+    """Llama 3's config asks for the clean-up, and transformers ignores that for its kind of tokenizer."""
+    if not tokenizer.clean_up_tokenization_spaces:
+        return False
+    return " ." not in tokenizer.decode(tokenizer.encode("a .", add_special_tokens=False))
+
+
 class Detokenizer:
     """`context` is the tokens that the text continues: they decide whether it starts with a space."""
 
     def __init__(self, tokenizer: Any, context: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._cleans_up = tokenizer.clean_up_tokenization_spaces
+        self._cleans_up = _cleans_up(tokenizer)
+        # Where transformers adds nothing to the Rust decoder, going round it saves most of the time.
+        adds_nothing = type(tokenizer)._decode is TokenizersBackend._decode and not self._cleans_up
+        self._tokenizer = tokenizer.backend_tokenizer if adds_nothing else tokenizer
         # A token's text depends on its neighbours, so each is decoded behind those last shown.
         # A character has up to four bytes, so one of these tails starts at a whole one.
         for length in range(4, 8):

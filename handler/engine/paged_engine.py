@@ -1,15 +1,19 @@
 """Continuous batching: each step schedules, runs, samples and updates."""
 
+from collections.abc import Callable
+
 import torch
 
 from ..adapters.bank import AdapterBank
 from .blocks import BlockPool
 from .drafts import Drafter
 from .runner import Runner
-from .sampling import Choice, Draw, sample
+from .sampling import Choice, Draw, start_sampling
 from .scheduler import Scheduler
 from .sequence import Chunk, Sequence
 from .sizing import Sizes
+
+_Launched = tuple[list[Chunk], Callable[[], list[Choice]]]
 
 
 class PagedEngine:
@@ -18,18 +22,18 @@ class PagedEngine:
         self.context_length = sizes.context_length
         self._pool = BlockPool(sizes.blocks, sizes.idle_blocks)
         self._scheduler = Scheduler(self._pool, sizes.step_tokens, sizes.idle_step_tokens)
+        self._launched: _Launched | None = None
+        # One for each sequence that has not ended.
         self._drafters: dict[Sequence, Drafter] = {}
         self._drafted = self._accepted = 0
 
     def add(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
-        # A processor may keep state, which a wrong guess would spoil.
-        if not sequence.sampling.processors:
-            self._drafters[sequence] = Drafter()
+        self._drafters[sequence] = Drafter()
 
     def remove(self, sequence: Sequence) -> None:
-        self._scheduler.remove(sequence)
-        self._drafters.pop(sequence, None)
+        if self._drafters.pop(sequence, None):
+            self._scheduler.remove(sequence)
 
     def update_adapters(self) -> None:
         if self.runner.fused:
@@ -48,19 +52,35 @@ class PagedEngine:
 
     @torch.inference_mode()
     def step(self) -> list[tuple[Sequence, list[Choice]]]:
+        """A GPU is given its next step before this returns, and works while the caller writes the text."""
+        launched, self._launched = self._launched or self._launch(), None
+        advanced = self._collect(*launched) if launched else []
+        if self._sizes.runs_ahead:
+            self._launched = self._launch()
+        return advanced
+
+    def _launch(self) -> _Launched | None:
         chunks = self._scheduler.schedule()
         if not chunks:
-            return []
+            return None
         self._add_drafts(chunks)
         # The rows of one adapter then lie together, and its weights are read once.
         chunks.sort(key=lambda chunk: chunk.sequence.adapter.uid if chunk.sequence.adapter else -1)
         logits = self.runner(chunks)
         draws = [draw for chunk in chunks for draw in _draws(chunk)]
-        choices = iter(sample(logits, draws) if draws else ())
-        advanced = []
+        return chunks, start_sampling(logits, draws) if draws else list
+
+    def _collect(
+        self, chunks: list[Chunk], finish_sampling: Callable[[], list[Choice]]
+    ) -> list[tuple[Sequence, list[Choice]]]:
+        choices, first, advanced = finish_sampling(), 0, []
         for chunk in chunks:
-            if kept := self._update(chunk, [next(choices) for _ in range(chunk.logit_rows)]):
-                advanced.append((chunk.sequence, kept))
+            sequence, own = chunk.sequence, choices[first : first + chunk.logit_rows]
+            first += chunk.logit_rows
+            if sequence in self._drafters and (kept := self._update(chunk, own)):
+                advanced.append((sequence, kept))
+                if not sequence.tokens_left or any(choice.token is None for choice in kept):
+                    self.remove(sequence)
         return advanced
 
     def _add_drafts(self, chunks: list[Chunk]) -> None:
@@ -70,8 +90,9 @@ class PagedEngine:
             if spare <= 0:
                 return
             sequence = chunk.sequence
-            if sequence.uncomputed == 1 and (drafter := self._drafters.get(sequence)):
-                draft = drafter.propose(
+            # A processor may keep state, which a wrong guess would spoil.
+            if sequence.uncomputed == 1 and not sequence.sampling.processors:
+                draft = self._drafters[sequence].propose(
                     sequence.tokens, min(spare, sequence.tokens_left - 1, self._sizes.max_draft)
                 )
                 if self._pool.extend(sequence, len(sequence.tokens) + len(draft)):

@@ -116,5 +116,7 @@ def _check_config(model: Any, config: Any) -> None:
         raise Unsupported("it does not use transformers' attention interface")
     if not {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys():
         raise Unsupported("it does not take packed positions")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise Unsupported("its attention counts positions itself")
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise Unsupported(f"it has {', '.join(sorted(others))} layers")

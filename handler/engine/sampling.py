@@ -4,8 +4,10 @@ The choice is the Gumbel-max trick with noise hashed from (seed, position, token
 row's company, on the device or on speculation, and rounding changes it only at a near tie.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 # A nucleus nearly always lies among this many of the likeliest tokens, which spares sorting them all.
 _LIKELY_NUCLEUS = 1024
 _ROOM_FOR_TIES = 16
+_UNSETTLED, _NOT_FINITE, _RULED_OUT = -1, -2, -3
 _COLDEST, _HOTTEST = 1e-5, 1e30
 _ODD_MULTIPLIERS = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
 
@@ -34,6 +37,8 @@ class Sampling:
     seed: int = 0
     logprobs: int | None = None
     processors: tuple[Processor, ...] = ()
+    # The tokens that this row's head has. Logits are wider beside an adapter that adds some.
+    vocabulary: int | None = None
 
     @property
     def penalizes(self) -> bool:
@@ -49,31 +54,64 @@ class Draw(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """`token` is None if the logits were not finite. Log-probabilities are there if they were asked for."""
+    """`token` is None if the logits were not finite, or if every token was `ruled_out`."""
 
     token: int | None
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
+    ruled_out: bool = False
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
     """`logits` is [draws, vocabulary], and is not changed."""
+    return start_sampling(logits, draws)()
+
+
+def start_sampling(logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Choice]]:
+    """Queue the device's work. The function that this returns waits for it."""
+    logits = _within_vocabularies(logits, draws)
     scores = shape_scores(logits, draws)
-    peaks, tokens = scores.max(-1)
-    sound = peaks.isfinite() if scores is logits else peaks.isfinite() & logits.amax(-1).isfinite()
+    peaks, tokens = _highest(scores)
     vocabulary = logits.shape[1]
     random = [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]
     limits = {row: _candidates_needed(draws[row].sampling, vocabulary) for row in random}
     for cut in (False, True):
         if rows := [row for row in random if bool(limits[row]) == cut]:
             tokens[_on(scores, rows)] = _draw(scores, rows, draws, max(limits[row] for row in rows))
-    chosen = torch.where(sound, tokens, -2).tolist()
-    if unsettled := [row for row, token in enumerate(chosen) if token == -1]:
-        for row, token in zip(unsettled, _draw(scores, unsettled, draws, vocabulary).tolist(), strict=True):
-            chosen[row] = token
-    choices = [Choice(token if token >= 0 else None) for token in chosen]
-    _add_logprobs(logits, draws, choices)
-    return choices
+    if scores is not logits:
+        tokens = torch.where(peaks.abs() < torch.inf, tokens, _RULED_OUT)
+        peaks = logits.amax(-1)
+    tokens = torch.where(peaks.abs() < torch.inf, tokens, _NOT_FINITE)
+
+    def finish() -> list[Choice]:
+        chosen = tokens.tolist()
+        if rows := [row for row, token in enumerate(chosen) if token == _UNSETTLED]:
+            for row, token in zip(rows, _draw(scores, rows, draws, vocabulary).tolist(), strict=True):
+                chosen[row] = token
+        choices = [
+            Choice(token) if token >= 0 else Choice(None, ruled_out=token == _RULED_OUT) for token in chosen
+        ]
+        _add_logprobs(logits, draws, choices)
+        return choices
+
+    return finish
+
+
+def _within_vocabularies(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    width = logits.shape[1]
+    sizes = [[draw.sampling.vocabulary or width] for draw in draws]
+    if min(sizes) >= [width]:
+        return logits
+    return logits.masked_fill(torch.arange(width, device=logits.device) >= _on(logits, sizes), -torch.inf)
+
+
+def _highest(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """`scores.max(-1)`. Finding the best run of tokens first is several times faster, on every device."""
+    run = math.gcd(scores.shape[1], 256)
+    runs = scores.unflatten(1, (-1, run))
+    best = runs.amax(-1).argmax(-1)
+    peaks, within = runs.gather(1, best[:, None, None].expand(-1, 1, run))[:, 0].max(-1)
+    return peaks, within.add_(best, alpha=run)
 
 
 def _on(like: Tensor, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -88,28 +126,37 @@ def shape_scores(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return logits
     scores = logits.to(torch.float32, copy=True)
     if penalized:
-        columns = zip(*(_penalties(draw, row, scores.shape[1]) for row, draw in penalized), strict=True)
-        places, factors, discounts = (np.concatenate(column) for column in columns)
-        index, factor = _on(scores, places), _on(scores, factors, torch.float32)
-        seen = scores.view(-1)[index]
-        repeated = torch.where(seen < 0, seen * factor, seen / factor)
-        scores.view(-1)[index] = repeated - _on(scores, discounts, torch.float32)
+        _penalize(scores, penalized)
     for row, draw in processed:
-        history = _on(scores, [draw.tokens])
+        history, own = _on(scores, [draw.tokens]), scores[row : row + 1, : draw.sampling.vocabulary]
         for processor in draw.sampling.processors:
-            scores[row] = processor(history, scores[row : row + 1])[0]
+            own.copy_(processor(history, own))
     return scores
 
 
-def _penalties(draw: Draw, row: int, vocabulary: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _penalize(scores: Tensor, rows: list[tuple[int, Draw]]) -> None:
     """Repetition counts the prompt too, as in transformers. OpenAI's two count only the answer."""
-    sampling, history = draw.sampling, np.array(draw.tokens, dtype=np.int64)
-    seen, which = np.unique(history, return_inverse=True)
-    counts = np.bincount(which[draw.prompt_length :], minlength=len(seen))
-    discounts = counts * sampling.frequency_penalty + (counts > 0) * sampling.presence_penalty
-    scored = seen < vocabulary
-    factors = np.full(scored.sum(), sampling.repetition_penalty)
-    return seen[scored] + row * vocabulary, factors, discounts[scored]
+    flat, vocabulary = scores.view(-1), scores.shape[1]
+
+    def occurrences(name: str, neutral: float, with_prompt: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """If any row has this penalty: the place of each token that it counts, and the penalty there."""
+        if active := [(row, draw) for row, draw in rows if getattr(draw.sampling, name) != neutral]:
+            counted = [
+                draw.tokens if with_prompt else draw.tokens[draw.prompt_length :] for _, draw in active
+            ]
+            tokens = np.fromiter(chain.from_iterable(counted), np.int64)
+            owners = [(row * vocabulary, getattr(draw.sampling, name)) for row, draw in active]
+            starts, sizes = np.repeat(owners, [len(each) for each in counted], axis=0)[tokens < vocabulary].T
+            yield _on(scores, starts + tokens[tokens < vocabulary]), _on(scores, sizes, torch.float32)
+
+    # A token that occurs twice is written twice with the same value, except by index_add_.
+    for places, factors in occurrences("repetition_penalty", 1, with_prompt=True):
+        seen = flat[places]
+        flat[places] = torch.where(seen < 0, seen * factors, seen / factors)
+    for places, sizes in occurrences("presence_penalty", 0, with_prompt=False):
+        flat[places] -= sizes
+    for places, sizes in occurrences("frequency_penalty", 0, with_prompt=False):
+        flat.index_add_(0, places, sizes, alpha=-1)
 
 
 def _candidates_needed(sampling: Sampling, vocabulary: int) -> int:
@@ -120,7 +167,7 @@ def _candidates_needed(sampling: Sampling, vocabulary: int) -> int:
 
 
 def _draw(scores: Tensor, rows: list[int], draws: Sequence[Draw], candidates: int) -> Tensor:
-    """A token for each of `rows`, or -1 where the nucleus reaches beyond the candidates."""
+    """A token for each of `rows`, or _UNSETTLED where the nucleus reaches beyond the candidates."""
     vocabulary = scores.shape[1]
     options = [draws[row].sampling for row in rows]
     numbers = [(min(each.temperature, _HOTTEST), each.top_p, each.min_p) for each in options]
@@ -141,7 +188,9 @@ def _draw(scores: Tensor, rows: list[int], draws: Sequence[Draw], candidates: in
     dropped |= (top_p < 1) & (mass - weights >= wanted) | (likeliest < min_p.log())
     dropped[:, 0] = False
     chosen = tokens.gather(1, _perturbed(likeliest, dropped, keys, tokens).argmax(-1, keepdim=True))
-    return (chosen if candidates == vocabulary else chosen.masked_fill_(mass[:, -1:] < wanted, -1))[:, 0]
+    return (chosen if candidates == vocabulary else chosen.masked_fill_(mass[:, -1:] < wanted, _UNSETTLED))[
+        :, 0
+    ]
 
 
 def _key(seed: int, position: int) -> int:

@@ -42,6 +42,11 @@ class Chunk:
     sequence: Sequence
     count: int
     draft: list[int] = field(default_factory=list)
+    # Whether it reaches the sequence's end, so that a token is chosen.
+    chooses: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.chooses = self.count == self.sequence.uncomputed
 
     @property
     def rows(self) -> int:
@@ -49,7 +54,7 @@ class Chunk:
 
     @property
     def logit_rows(self) -> int:
-        return 1 + len(self.draft) if self.count == self.sequence.uncomputed else 0
+        return 1 + len(self.draft) if self.chooses else 0
 
 
 class Engine(Protocol):

@@ -28,6 +28,8 @@ class Sizes:
     # Up to this many rows, a step costs little more than reading the weights.
     cheap_rows: int
     max_draft: int
+    # Whether the device works by itself while Python goes on.
+    runs_ahead: bool
 
 
 def choose_sizes(
@@ -52,7 +54,7 @@ def choose_sizes(
         )
     context_length = min(context_length, blocks * BLOCK)
     if device.type == "cuda":
-        steps, cheap_rows, max_draft, idle = (2048, 4096), 64, 7, blocks
+        steps, cheap_rows, max_draft, idle = (768, 4096), 64, 7, blocks
     else:
         step = max(128, 32 * torch.get_num_threads())
         steps, cheap_rows, max_draft = (
@@ -60,6 +62,5 @@ def choose_sizes(
             24 if runs_bfloat16_natively(device) else 12,
             15,
         )
-    return Sizes(
-        context_length, blocks, block_bytes, idle, *steps, cheap_rows if speculation else 0, max_draft
-    )
+    guessing = (cheap_rows if speculation else 0, max_draft)
+    return Sizes(context_length, blocks, block_bytes, idle, *steps, *guessing, device.type == "cuda")

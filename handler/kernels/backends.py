@@ -1,10 +1,15 @@
 """Which kernels a device has."""
 
+import functools
 import importlib
+import logging
+from typing import Any
 
 import torch
 
 from .interface import Backend
+
+log = logging.getLogger(__name__)
 
 
 def native_backend(device: torch.device) -> Backend | None:
@@ -13,3 +18,19 @@ def native_backend(device: torch.device) -> Backend | None:
         return None
     backend: Backend = importlib.import_module(f".{device.type}.operations", __package__)
     return backend
+
+
+@functools.cache
+def triton_products(device: torch.device) -> Any:
+    """The module `cuda.product`, if Triton works on this device. It needs a C compiler, for one."""
+    if device.type != "cuda":
+        return None
+    try:
+        from .cuda import product
+
+        weights = torch.arange(-8.0, 8.0, device=device).view(4, 4)
+        if torch.equal(product.multiply(weights[:1], weights, None, None), weights[:1] @ weights.T):
+            return product
+    except Exception as error:
+        log.info("Triton does not work here, so products stay with torch: %s", type(error).__name__)
+    return None

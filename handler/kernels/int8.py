@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .backends import triton_products
 from .linear import PackedLinear
 
 
@@ -19,4 +20,8 @@ class Int8Linear(PackedLinear):
         return torch.mul(self.codes, self.scales[:, None], out=out)
 
     def multiply(self, x: Tensor) -> Tensor:
+        products = triton_products(x.device)
+        if products and 0 < len(x) <= products.MAX_INT8_ROWS:
+            out: Tensor = products.multiply(x, self.codes, self.scales, self.bias)
+            return out
         return torch.nn.functional.linear(x, self.dense_weight(), self.bias)

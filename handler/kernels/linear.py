@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
+from .backends import triton_products
 from .memory import release_mapped_pages
 from .weight_on_demand import WeightOnDemand
 
@@ -152,7 +154,10 @@ def join_linears(layers: Sequence[nn.Module]) -> Product:
     if len(dense) == len(layers) and len({layer.bias is None for layer in dense}) == 1:
         weight = _share([layer.weight for layer in dense])
         bias = None if dense[0].bias is None else _share([layer.bias for layer in dense])
-        return lambda x: nn.functional.linear(x, weight, bias)
+        own = triton_products(weight.device) if weight.is_contiguous() else None
+        return lambda x: (
+            own.multiply(x, weight, None, bias) if own and len(x) == 1 else linear(x, weight, bias)
+        )
     products = [_product_of(layer) for layer in layers]
     return products[0] if len(products) == 1 else lambda x: torch.cat([each(x) for each in products], dim=1)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..kernels.backends import triton_products
 from ..kernels.linear import PackedLinear, PanelLinear
 from .int4 import Int4Weights, split_nibbles
 
@@ -90,12 +91,12 @@ class DequantizingLinear(PackedLinear):
 class TensorCoreLinear(DequantizingLinear):
     """torch's CUDA kernel. Its layout is the only copy of the codes, and is undone for many rows."""
 
-    # The kernel reads the weights again for each 16 rows, so beyond this it is faster to dequantize.
-    max_rows = 256
     scales_and_offsets: Tensor
 
     def __init__(self, weights: Int4Weights, like: Tensor) -> None:
         super().__init__(weights, like)
+        # The kernel's time grows with the rows, so beyond these it is faster to dequantize.
+        self.max_rows = 32 if triton_products(like.device) else 256
         # The kernel computes (code - 8) * scale + offset, in bfloat16 only.
         scales = weights.scales.float()
         pairs = torch.stack((scales.T, ((8 - weights.zeros.float()) * scales).T), dim=-1)
@@ -111,6 +112,14 @@ class TensorCoreLinear(DequantizingLinear):
         row_tiles, column_tiles, _, words = self.packed.shape
         codes = split_nibbles(self.packed).view(row_tiles, column_tiles, 8, 4, words, 2, 4)
         return codes.permute(0, 2, 1, 4, 6, 3, 5).reshape(self.out_features, self.in_features)
+
+    def dense_weight(self) -> Tensor:
+        if not (products := triton_products(self.packed.device)):
+            return super().dense_weight()
+        dense: Tensor = products.unpack_int4(
+            self.packed, self.scales, self.zeros, self.group_size, self.weight.dtype
+        )
+        return dense
 
     def multiply(self, x: Tensor) -> Tensor:
         if not 0 < len(x) <= self.max_rows:
@@ -132,7 +141,10 @@ def _kernel_works(weights: Int4Weights) -> bool:
         if torch.cuda.get_device_capability(device) < (8, 0):
             raise RuntimeError("it needs compute capability 8.0")
         layer, expected = TensorCoreLinear(probe, row), row @ probe.dense(torch.float32).T
-        if not torch.equal(layer.unpack(), codes) or (layer(row) - expected).norm() > 0.02 * expected.norm():
+        if (
+            not torch.equal(layer.dense_weight(), probe.dense(torch.float32))
+            or (layer(row) - expected).norm() > 0.02 * expected.norm()
+        ):
             raise RuntimeError("its layout is not the known one")
     except RuntimeError as error:
         log.info("Int4 layers of shape %s dequantize for each product. torch's kernel: %s", [*shape], error)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..engine.detokenizer import Detokenizer, StopStrings
 from ..engine.sampling import Choice
-from ..errors import MarulaError
+from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
 from .base import Job
 
@@ -25,7 +25,10 @@ class Answer:
         self._tokenizer = tokenizer
         self._prompt_tokens = prompt_tokens
         self._max_tokens = max_tokens
-        self._stop_tokens = stop_tokens
+        # Special tokens are left out of the text, where a stop string could never find them.
+        special = tokenizer.added_tokens_decoder.items() if stop_strings else ()
+        named = (token for token, added in special if added.special and added.content in stop_strings)
+        self._stop_tokens = {*stop_tokens, *named}
         self._detokenizer = Detokenizer(tokenizer, context)
         self._stops = StopStrings(stop_strings)
         self._watches_text = bool(stop_strings)
@@ -42,6 +45,9 @@ class Answer:
         for choice in choices:
             if choice.token is None:
                 self.finished = True
+                if choice.ruled_out:
+                    reason = "its schema, penalties or other rules leave no token to choose"
+                    return job.event(error=BadRequest(reason, index=job.index))
                 cause = (
                     "the model's logits are not finite: its weights are broken, or overflow in this precision"
                 )

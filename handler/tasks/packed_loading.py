@@ -55,7 +55,9 @@ def _widen_the_rest(model: Any) -> None:
     computed = [name for name, buffer in model.named_buffers() if buffer.dtype in _HALF_TYPES.values()]
     computed = sorted(set(computed) - model.state_dict().keys())
     model.float()
-    model.config.dtype = torch.float32
+    for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+        if config is not None:
+            config.dtype = torch.float32
     if computed:
         from accelerate import init_empty_weights
 

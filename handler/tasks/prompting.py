@@ -11,8 +11,7 @@ from ..errors import BadRequest
 from .generation_defaults import GenerationDefaults
 from .generation_options import Message, TextGenerationOptions
 
-# No token is this long, so a longer prompt is refused without the seconds that tokenizing it would take.
-_MAX_CHARACTERS_PER_TOKEN = 256
+_USUAL_CHARACTERS_PER_TOKEN = 8
 
 
 @dataclass
@@ -31,8 +30,12 @@ class Prompting:
         field = "messages" if options.messages else "prompt"
         text = self._render(options.messages) if options.messages else options.prompt or ""
         limit = f"the context is {context_length} tokens, with at least one for the answer"
-        if len(text) > context_length * _MAX_CHARACTERS_PER_TOKEN:
-            raise BadRequest(f"it has {len(text)} characters, but {limit}", field)
+        # Tokenizing megabytes takes seconds, and the start of such a text is enough to refuse it.
+        size = context_length * _USUAL_CHARACTERS_PER_TOKEN
+        while size < len(text):
+            if (count := len(self.tokenizer.encode(text[:size], verbose=False))) > 1.25 * context_length:
+                raise BadRequest(f"it has {count} tokens in its first {size} characters, but {limit}", field)
+            size *= 2
         # A chat template writes its own BOS token.
         tokens: list[int] = self.tokenizer.encode(
             text, add_special_tokens=not options.messages, verbose=False

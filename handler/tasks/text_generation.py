@@ -1,6 +1,6 @@
 """The text-generation task: decoder-only language models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -67,6 +67,7 @@ class TextGeneration(Task):
                 raise BadRequest("an answer that follows a schema must be able to end", "ignore_eos")
             processors.append(prompting.schemas.compile(options.json_schema))
         adapter = None if options.adapter is None else self._bank[options.adapter]
+        sampling = replace(defaults.sampling(options, processors), vocabulary=prompting.output_size)
         answer = Answer(
             prompting.tokenizer,
             len(tokens),
@@ -75,7 +76,7 @@ class TextGeneration(Task):
             defaults.stop_strings(options),
             context=() if options.messages else tokens,
         )
-        return _Work(Sequence(tokens, max_tokens, defaults.sampling(options, processors), adapter), answer)
+        return _Work(Sequence(tokens, max_tokens, sampling, adapter), answer)
 
     def _max_tokens(self, options: TextGenerationOptions, defaults: GenerationDefaults, prompt: int) -> int:
         context = self.engine.context_length

@@ -20,7 +20,10 @@ def sentencepiece_style(**options):
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", **options)
 
 
-CLEANING = {"clean_up_tokenization_spaces": True}
+CLEANING = {
+    "clean_up_tokenization_spaces": True,
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True,
+}
 TOKENIZERS = {
     "bytes": tiny.tokenizer(),
     "pieces": sentencepiece_style(),

@@ -96,3 +96,15 @@ def test_logits_that_are_not_finite_give_no_token(poison, options):
         True,
         False,
     ]
+
+
+def test_a_row_sees_only_its_own_vocabulary():
+    bias = transformers.SequenceBiasLogitsProcessor([[[3], 1.0]])
+    draws = [
+        Draw(Sampling(1, seed=n, logprobs=1, processors=(bias,), vocabulary=10), HISTORY, 2) for n in range(9)
+    ]
+    logits = torch.randn(9, 16)
+    assert [each.token for each in sample(logits[:, :10], draws)] == [
+        each.token for each in sample(logits, draws)
+    ]
+    assert sample(logits, draws)[0].top[0][1] == pytest.approx(float(logits[0, :10].log_softmax(-1).max()))

@@ -1,5 +1,6 @@
 """The engine's batching, caching and adapters, through the runtime, against transformers and PEFT."""
 
+import dataclasses
 import json
 import shutil
 
@@ -161,7 +162,7 @@ def test_chunks_join_to_the_plain_reply_and_stop_strings_do_not_leak(runtime, ex
     ("instance", "message"),
     [
         ({"prompt": tiny.TEXT * 5}, r"prompt: it has \d{3} tokens, but the context is 512"),
-        ({"prompt": "a" * 10**6}, r"prompt: it has 1000000 characters"),
+        ({"prompt": "a" * 10**6}, r"prompt: it has 4097 tokens in its first 4096 characters"),
         (
             {"prompt": "a", "max_tokens": 511},
             r"max_tokens: 2 prompt tokens and 511 more exceed the context of 512",
@@ -223,3 +224,32 @@ def test_a_wrong_kernel_is_caught_at_start_up(kernel, tiny_llama, expected, monk
     assert path_of(runtime) == "paged"
     assert "differ from the plain model's" in caplog.text
     assert texts_of(runtime, PROMPTS, max_tokens=40) == expected
+
+
+def test_running_a_step_ahead_changes_no_answer(tiny_llama, expected):
+    """A GPU's next step is launched before stops are seen. The cache is so small that blocks are reused."""
+    runtime = runtime_for(tiny_llama, kv_cache_size=2**18)
+    engine = runtime.task.engine
+    engine._sizes = dataclasses.replace(engine._sizes, runs_ahead=True)
+    stops = [text[8:12] or "never" for text in expected]
+    instances = [{"prompt": p, "max_tokens": 40, "stop": s} for p, s in zip(PROMPTS, stops, strict=True)]
+    assert [each["text"] for each in runtime.predict(instances)] == [
+        text.partition(stop)[0] for text, stop in zip(expected, stops, strict=True)
+    ]
+    assert texts_of(runtime, PROMPTS, max_tokens=40) == expected
+    assert runtime.stats()["kv_blocks_used"] == 0
+
+
+def test_a_special_token_works_as_a_stop_string(tiny_llama, tmp_path):
+    runtime = runtime_for(with_generation_config(tiny_llama, tmp_path / "model", sequence_bias=[[[1], 99.0]]))
+    results = runtime.predict([{"prompt": "a", "max_tokens": 5} | more for more in ({"stop": "<s>"}, {})])
+    assert [(each["finish_reason"], each["completion_tokens"]) for each in results] == [
+        ("stop", 1),
+        ("length", 5),
+    ]
+
+
+def test_rules_that_leave_no_token_are_the_requests_fault(runtime):
+    endless = {"type": "object", "required": ["a"], "properties": {"a": {"$ref": "#"}}}
+    with pytest.raises(BadRequest, match="schema"):
+        runtime.predict([{"prompt": "a", "json_schema": endless}])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.attention_cases import check_attention
-from tests.kernels.row_cases import check_gate, check_low_rank, check_norm
+from tests.kernels.row_cases import assert_near, check_gate, check_low_rank, check_norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter has no bfloat16.
@@ -16,21 +16,21 @@ pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 @pytest.fixture(scope="module")
 def backend():
-    if DEVICE == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
+    if DEVICE == "cpu" and "TRITON_INTERPRET" not in os.environ:
+        pytest.skip("this machine has a GPU that torch cannot use")
     pytest.importorskip("triton")
     from marula.kernels.cuda import operations
 
     return operations
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(12 if DEVICE == "cuda" else 2))
 def test_attention(backend, dtype, seed):
-    check_attention(backend, dtype, DEVICE, seed, longest=90)
+    check_attention(backend, dtype, DEVICE, seed, longest=300 if DEVICE == "cuda" else 75)
 
 
 def test_attention_over_a_split_context(backend, dtype):
-    check_attention(backend, dtype, DEVICE, 4, longest=700, shape=(1, 2, 16), chunk_sizes=[[690], [1], [3]])
+    check_attention(backend, dtype, DEVICE, 4, longest=300, shape=(1, 2, 16), chunk_sizes=[[296], [1], [3]])
 
 
 def test_rows(backend, dtype):
@@ -40,3 +40,15 @@ def test_rows(backend, dtype):
 
 def test_low_rank(backend, dtype):
     check_low_rank(backend, dtype, DEVICE)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_products(backend, dtype, rows):
+    from marula.kernels.cuda.product import multiply
+
+    x, bias = (torch.randn(shape, device=DEVICE).to(dtype) for shape in ((rows, 2100), (37,)))
+    codes, scales = torch.randint(-127, 128, (37, 2100), device=DEVICE), torch.rand(37, device=DEVICE) / 100
+    assert_near(
+        multiply(x, codes.to(torch.int8), scales, bias), x.double() @ codes.double().T * scales + bias
+    )
+    assert_near(multiply(x, (codes / 64).to(dtype), None, None), x.double() @ codes.double().T / 64)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..interface import BLOCK as _BLOCK
+from .launching import wait_for_inputs
 
 BLOCK = tl.constexpr(_BLOCK)
 # A context is shared out among programs only in parts of at least this many tokens.
@@ -54,8 +55,10 @@ def rotate_and_store(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One program for each row and kv head."""
+    wait_for_inputs(EARLY)
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dim, member = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, PADDED_GROUP)[:, None]
     source, head = qkv + row * (GROUP + 2) * KV_HEADS * DIM, kv_head * GROUP + member
@@ -95,11 +98,13 @@ def attend(
     SINGLE: tl.constexpr,
     LINES: tl.constexpr,
     KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A program's LINES are the query heads of one token and kv head if SINGLE, else one head's tokens.
 
     A single token's context may be split among programs. The last of them to finish joins their results.
     """
+    wait_for_inputs(EARLY)
     tile, split = tl.program_id(0), tl.program_id(2)
     blocks, row, count = (
         tl.load(tiles + 3 * tile),

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..interface import ADAPTER_RUN
+from .launching import wait_for_inputs
 
 RUN = tl.constexpr(ADAPTER_RUN)
 
@@ -26,8 +27,10 @@ def shrink(
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
     DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """middle[row, part, split] = x[row] times `a`, over one split of the inputs."""
+    wait_for_inputs(EARLY)
     entry, first, count = _entry(table, runs, PARTS)
     rank = tl.load(entry + 2)
     if count == 0 or rank == 0:
@@ -55,8 +58,10 @@ def expand(
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
     PIECE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Add `middle` times `b`, which lies transposed, to the pieces of each part's outputs."""
+    wait_for_inputs(EARLY)
     entry, first, count = _entry(table, runs, PARTS)
     rank, first_output, outputs = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
     if count == 0 or tl.program_id(2) * PIECE >= outputs:

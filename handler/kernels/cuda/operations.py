@@ -10,6 +10,7 @@ from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, Pac
 from ..portable import block_bytes as block_bytes
 from . import attention as kernels
 from . import low_rank, rows
+from .launching import early_start
 
 SHORT_RUN = 8
 TILE_TOKENS = 64
@@ -57,6 +58,7 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: 
             PADDED_GROUP=_power_of_two(group),
             PAIRS=rotation.angles.shape[2] if rotation else 0,
             num_warps=2,
+            **early_start(layer.device),
         )
         for single, tiles in zip((True, False), batch.tiles.tensor_split([batch.single_tiles]), strict=True):
             if not len(tiles):
@@ -73,8 +75,10 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: 
                 **shape,
                 SINGLE=single,
                 LINES=lines,
-                KEYS=keys,
+                # Few programs cannot hide the wait for memory, so each asks for more at a time.
+                KEYS=keys * (2 if splits > 1 else 1),
                 num_stages=2,
+                **early_start(layer.device),
             )
     return out
 
@@ -83,14 +87,18 @@ def add_and_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
     out, (count, width) = torch.empty_like(residual), residual.shape
     padded = _power_of_two(width)
     warps = min(16, max(1, padded // 256))
-    rows.add_and_norm[(count,)](residual, update, weight, out, eps, width, padded, num_warps=warps)
+    rows.add_and_norm[(count,)](
+        residual, update, weight, out, eps, width, padded, num_warps=warps, **early_start(out.device)
+    )
     return out
 
 
 def gate(gate_and_up: Tensor, activation: Activation) -> Tensor:
     count, width, piece = gate_and_up.shape[0], gate_and_up.shape[1] // 2, 1024
     out = gate_and_up.new_empty(count, width)
-    rows.gate[count, -(-width // piece)](gate_and_up, out, *ACTIVATION_TERMS[activation], width, piece)
+    rows.gate[count, -(-width // piece)](
+        gate_and_up, out, *ACTIVATION_TERMS[activation], width, piece, **early_start(out.device)
+    )
     return out
 
 
@@ -103,7 +111,9 @@ def add_low_rank(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: 
     piece = max(_MIN_SIDE, min(256, 8192 // rank))
     middle = x.new_empty(len(x), parts, splits, rank, dtype=torch.float32)
     shape = (parts, rank, splits, piece)
-    low_rank.shrink[len(runs), parts, splits](x, middle, table, runs, x.shape[1], *shape, num_stages=2)
+    low_rank.shrink[len(runs), parts, splits](
+        x, middle, table, runs, x.shape[1], *shape, num_stages=2, **early_start(x.device)
+    )
     low_rank.expand[len(runs), parts, -(-out.shape[1] // piece)](
-        middle, out, table, runs, out.shape[1], *shape
+        middle, out, table, runs, out.shape[1], *shape, **early_start(x.device)
     )

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .launching import wait_for_inputs
+
 
 @triton.jit
 def add_and_norm(
@@ -13,7 +15,9 @@ def add_and_norm(
     eps: float,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY)
     column = tl.arange(0, PADDED)
     inside, place = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
     x = tl.load(residual + place, inside, 0)
@@ -33,7 +37,9 @@ def gate(
     cubic: float,
     WIDTH: tl.constexpr,
     PIECE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     inside, gates = column < WIDTH, gate_and_up + 2 * WIDTH * row + column
     x, up = tl.load(gates, inside, 0).to(tl.float32), tl.load(gates + WIDTH, inside, 0).to(tl.float32)
