@@ -78,7 +78,8 @@ class AdapterBank:
                 f"the adapter in {folder} uses {reason}, which works only when merged. Serve it as the "
                 "default and only adapter on unquantized weights, or use marula export --merge"
             )
-        return build_adapter(name, folder, config, sort_tensors(read_tensors(folder), config), self._base)
+        saved = sort_tensors(read_tensors(folder), config, self._base.current_name)
+        return build_adapter(name, folder, config, saved, self._base)
 
     def _update_hooks(self) -> None:
         touched = {module for adapter in self for module in adapter.edits}

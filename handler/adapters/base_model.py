@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from .tensors import Tensors
@@ -64,6 +66,17 @@ class BaseModel:
         names += [tied.removesuffix(".weight") for name in names for tied in self.tied_to(f"{name}.weight")]
         names += [name for name in self.modules if name.endswith(".embed_tokens")]
         return [name for name in dict.fromkeys(names) if isinstance(self.modules.get(name), nn.Embedding)]
+
+    @cached_property
+    def _renamings(self) -> list[Any]:
+        return [each for each in get_model_conversion_mapping(self.model) if isinstance(each, WeightRenaming)]
+
+    def current_name(self, tensor: str) -> str:
+        """Earlier releases of transformers gave some modules other names, such as all of Gemma 3's."""
+        if tensor.rpartition(".")[0] in self.modules:
+            return tensor
+        renamed: str = rename_source_key(tensor, self._renamings, [])[0]
+        return renamed if renamed.rpartition(".")[0] in self.modules else tensor
 
     def tied_to(self, tensor: str) -> list[str]:
         """The other names of a tensor."""

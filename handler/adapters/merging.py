@@ -12,7 +12,7 @@ from ..errors import ModelError
 from ..settings import Settings
 from .base_model import BaseModel, features
 from .config import adapter_to_merge, read_adapter_config
-from .tensors import Tensors, read_tensors, some, sort_tensors
+from .tensors import PEFT_PREFIX, Tensors, read_tensors, some, sort_tensors
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,13 @@ def merge_adapter(model: Any, folder: Path) -> Any:
 
     config, tensors = read_adapter_config(folder), read_tensors(folder)
     config.check_supported(folder)
-    saved = sort_tensors(tensors, config)
-    _resize(model, saved.base | saved.copies)
+    base = BaseModel(model)
+    saved = sort_tensors(tensors, config, base.current_name)
+    _resize(base, saved.base | saved.copies)
+    # PEFT looks for a saved module under its current name only.
+    tensors = {
+        PEFT_PREFIX + base.current_name(key.removeprefix(PEFT_PREFIX)): each for key, each in tensors.items()
+    }
     ties = dict(getattr(model, "all_tied_weights_keys", {}))
     try:
         peft_config = PeftConfig.from_pretrained(str(folder))
@@ -64,9 +69,9 @@ def merge_adapter(model: Any, folder: Path) -> Any:
     return merged.eval().requires_grad_(False)
 
 
-def _resize(model: Any, whole: Tensors) -> None:
+def _resize(base: BaseModel, whole: Tensors) -> None:
     """Give the model the adapter's vocabulary or number of labels, which PEFT expects of its caller."""
-    base = BaseModel(model)
+    model = base.model
     sizes = [len(whole[key]) for table in base.token_tables if (key := f"{table}.weight") in whole]
     if sizes and sizes[0] != len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(sizes[0], mean_resizing=False)

@@ -3,7 +3,7 @@
 import pickle
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from .config import AdapterConfig
 
 Tensors = dict[str, torch.Tensor]
 
+PEFT_PREFIX = "base_model.model."
 _PARTS = {
     "lora_A.weight": "a",
     "lora_B.weight": "b",
@@ -73,20 +74,25 @@ def read_tensors(folder: Path) -> Tensors:
     return tensors
 
 
-def sort_tensors(tensors: Tensors, config: AdapterConfig) -> SavedTensors:
+def sort_tensors(tensors: Tensors, config: AdapterConfig, rename: Callable[[str], str] = str) -> SavedTensors:
+    """`rename` gives the model's name for one of its tensors."""
+
+    def module(name: str) -> str:
+        return rename(f"{name}.weight").removesuffix(".weight")
+
     saved = SavedTensors()
     for key, tensor in tensors.items():
-        key = key.removeprefix("base_model.model.")
+        key = key.removeprefix(PEFT_PREFIX)
         if _TRAINING_STATE.search(key):
             continue
         if lora := _LORA_KEY.fullmatch(key):
-            saved.lora[lora[1]][_PARTS[lora[2]]] = tensor
+            saved.lora[module(lora[1])][_PARTS[lora[2]]] = tensor
         elif _TOKEN_ROWS in key:
-            saved.token_rows[key.partition(_TOKEN_ROWS)[0]] = tensor
+            saved.token_rows[module(key.partition(_TOKEN_ROWS)[0])] = tensor
         elif _BASE_WRAPPERS.search(key):
-            saved.base[_BASE_WRAPPERS.sub("", key)] = tensor
+            saved.base[rename(_BASE_WRAPPERS.sub("", key))] = tensor
         elif _COPY_WRAPPER.search(key) or config.saves(key):
-            saved.copies[_COPY_WRAPPER.sub("", key)] = tensor
+            saved.copies[rename(_COPY_WRAPPER.sub("", key))] = tensor
         else:
-            saved.base[key] = tensor
+            saved.base[rename(key)] = tensor
     return saved

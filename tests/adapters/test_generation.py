@@ -4,8 +4,11 @@ import json
 import shutil
 
 import pytest
-from transformers import AutoTokenizer
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
+from marula.adapters.merging import merge_adapter
 from marula.runtime import Runtime
 from marula.settings import Settings
 from tests import tiny
@@ -84,6 +87,41 @@ def test_an_adapter_takes_from_its_base_only_the_files_that_it_lacks(tiny_llama,
     expected += chat_answers(model, tiny.tokenizer(), CHATS, ends=range(99))
     runtime = start(tiny_llama, adapters={name: str(folder) for name, folder in folders.items()})
     assert served_chats(runtime, CHATS, names) == expected
+
+
+def multimodal_gemma(folder):
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    text = shape | {"vocab_size": tiny.VOCABULARY, "head_dim": 16}
+    config = Gemma3Config(
+        text_config=text,
+        vision_config=shape | {"image_size": 32},
+        mm_tokens_per_image=4,
+        initializer_range=0.2,
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def test_an_adapter_saved_by_transformers_4_is_served_and_merged(tmp_path):
+    base, prompts = multimodal_gemma(tmp_path / "base"), tiny.prompts(2)
+    new = tiny.lora(base, tmp_path / "new", target_modules=["v_proj"], modules_to_save=["k_norm"])
+    old = shutil.copytree(new, tmp_path / "old")
+    tensors = load_file(new / "adapter_model.safetensors")
+    for now, then in (
+        ("language_model", "language_model.model"),
+        ("vision_tower", "vision_tower.vision_model"),
+    ):
+        tensors = {
+            key.replace(f".model.model.{now}.", f".model.{then}."): each for key, each in tensors.items()
+        }
+    assert not any(".model.model." in key for key in tensors)
+    save_file(tensors, old / "adapter_model.safetensors")
+    runtime = start(base, adapter=str(old))
+    assert tiny.logprob_drift(runtime, base, prompts, new) < 1e-5 < tiny.logprob_drift(runtime, base, prompts)
+    ids = torch.arange(3, 20)[None]
+    merged = merge_adapter(tiny.reference_model(base), old)
+    torch.testing.assert_close(merged(ids).logits, tiny.reference_model(base, new)(ids).logits)
 
 
 def test_a_replaced_adapter_uses_no_cached_prefix_of_the_old_one(tiny_llama, tiny_adapters, tmp_path):

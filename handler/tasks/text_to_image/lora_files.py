@@ -9,13 +9,12 @@ from diffusers.utils import state_dict_utils as spellings
 from safetensors import SafetensorError, safe_open
 
 from ...adapters.config import AdapterConfig, parse_adapter_config, read_adapter_config
-from ...adapters.tensors import Tensors, some, sort_tensors
+from ...adapters.tensors import PEFT_PREFIX, Tensors, some, sort_tensors
 from ...errors import ModelError
 from ...weights.configs import ADAPTER_CONFIG, Config, parse_config
 
 _DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 _PEFT_FILE = "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
 _TEXT_SPELLINGS = spellings.DIFFUSERS_OLD_TO_PEFT | spellings.DIFFUSERS_TO_PEFT
 
 
@@ -91,7 +90,7 @@ def _fold_alphas(tensors: Tensors) -> None:
 
 
 def _with_diffusers_names(tensors: Tensors, pipeline: Any, path: Path) -> Tensors:
-    converted = {key.removeprefix(_PEFT_PREFIX): tensor for key, tensor in tensors.items()}
+    converted = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors.items()}
     if hasattr(pipeline, "lora_state_dict"):
         options = {"unet_config": pipeline.unet.config} if hasattr(pipeline, "unet") else {}
         try:
