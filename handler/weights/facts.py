@@ -76,6 +76,11 @@ def read_facts(source: Source, adapter: Source | None = None) -> Facts:
         task = None
     # A model's own adapter may lie beside it.
     sets = [each for each in weight_sets(source) if "adapter_model" not in each.name]
+    if not sets:
+        raise ModelError(
+            f"{source.uri} holds no model weights, only an adapter's. "
+            f"Name the folder that holds its {ADAPTER_CONFIG}, or a model's."
+        )
     counts = [_count(source, each) for each in sets]
     pipeline = is_pipeline(config)
     text = _text_config(source, config)

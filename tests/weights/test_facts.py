@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -131,6 +132,13 @@ def test_bitsandbytes_weights_count_at_their_true_number(tiny_llama, tmp_path, m
     load(tiny_llama, quantization_config=config, device_map="cpu").save_pretrained(tmp_path)
     facts = read_facts(FolderSource(tmp_path))
     assert (facts.parameters, facts.quantization) == (load(tiny_llama).num_parameters(), mode)
+
+
+def test_an_adapters_weights_alone_are_no_model(tiny_adapters, tmp_path, capsys):
+    shutil.copytree(tiny_adapters["one"], tmp_path / "lora")
+    for place in (tmp_path, tmp_path / "lora" / "adapter_model.safetensors"):
+        assert marula("inspect", place) != 0
+        assert "holds no model weights" in capsys.readouterr().err
 
 
 def test_pickled_weights_are_estimated(tiny_llama, tmp_path):
