@@ -31,6 +31,9 @@ _POLL_SECONDS = 0.2
 _STDERR = 2
 # A socket's path may be about 100 bytes long.
 _LONGEST_TEMP_ROOT = 60
+# An OpenMP thread spins for some 60 microseconds before it sleeps, which bridges the gaps within a step.
+# The default is 100 times that, and is lost at every barrier while the other thread waits for the same core.
+_SPIN_COUNT = "3000"
 # Its input closes when this process stops the worker or dies, even by SIGKILL.
 _REAPER = 'read _; kill -s KILL -- "-$1"; rm -rf -- "$2"'
 
@@ -130,6 +133,8 @@ class WorkerProcess:
         kept = {k: v for k, v in environ.items() if k != "MARULA_API_KEY" and not k.startswith("TS_")}
         if paths := kept.get("PYTHONPATH"):
             kept["PYTHONPATH"] = os.pathsep.join(os.path.abspath(each) for each in paths.split(os.pathsep))
+        if "OMP_WAIT_POLICY" not in kept:
+            kept.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)
         return kept | {LINK_VARIABLE: str(self.folder / "link")}
 
     def _wait_for(self, attempt: Callable[[], _T], seconds: float = math.inf) -> _T:

@@ -46,6 +46,10 @@ def test_secrets_travel_by_the_environment_alone(server):
         assert secret.encode() not in written and secret not in commands + server.log
 
 
+def test_the_workers_threads_spin_only_briefly(server):
+    assert server.worker().environ()["GOMP_SPINCOUNT"] == "3000"
+
+
 def test_a_full_queue_gets_429_until_a_place_is_free(server):
     with contextlib.ExitStack() as clients:
         for _ in range(8):
@@ -82,15 +86,16 @@ def test_on_vertex_every_log_line_is_json_with_a_severity(server):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_servers_run_side_by_side_and_leave_nothing_however_they_end(backend, paced_env):
+    limits = {"MARULA_DRAIN_TIMEOUT": 4} | ({"MARULA_STEP_TIMEOUT": 4} if backend == "embedded" else {})
     with (
-        serve("--backend", backend, env=paced_env | {"MARULA_STEP_TIMEOUT": 3}, wait=False) as first,
-        serve("--backend", backend, env=paced_env | {"MARULA_DRAIN_TIMEOUT": 4}) as second,
+        serve("--backend", backend, env=paced_env, wait=False) as first,
+        serve("--backend", backend, env=paced_env | limits) as second,
     ):
         first.wait_until_healthy()
         assert_answers(first)
         if backend == "torchserve":
             fault_trial.kill_jvm(first)
         else:
-            fault_trial.hang_a_step(first)
+            fault_trial.hang_a_step(second)
         fault_trial.kill_gateway(first)
         fault_trial.terminate_gateway(second)
