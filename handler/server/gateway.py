@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import re
 import time
 import uuid
@@ -32,6 +33,8 @@ MAX_OPEN_BYTES = 8 * MAX_BODY_BYTES
 # nginx's number for a client that left before its reply ended.
 CLIENT_LEFT = 499
 _STATS_SECONDS = 2
+# A line for each refusal would take time that an overloaded server lacks.
+_OVERLOAD_LOG_SECONDS = 1
 _REQUEST_ID = re.compile(r"[\w.:/=-]{1,128}", re.ASCII)
 _ID = web.RequestKey("id", str)
 # How a request ended, where its status line could not say.
@@ -49,6 +52,7 @@ class Gateway:
         self._settings = settings
         self._guard = Guard(settings, loopback)
         self._open_bytes = 0
+        self._overload_logged = -math.inf
 
     def application(self) -> web.Application:
         settings = self._settings
@@ -94,6 +98,10 @@ class Gateway:
         self.metrics.requests.labels(route, status).inc()
         if status == 200:
             self.metrics.duration.labels(route).observe(seconds)
+        if status == Overloaded.status:
+            if time.monotonic() - self._overload_logged < _OVERLOAD_LOG_SECONDS:
+                return
+            self._overload_logged = time.monotonic()
         fields = {"request_id": request[_ID], "route": route, "status": status, "seconds": round(seconds, 4)}
         level = logging.WARNING if status >= 500 else logging.INFO
         log.log(level, "%s %d %.3f s id=%s", route, status, seconds, request[_ID], extra={"fields": fields})

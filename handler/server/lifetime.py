@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import signal
@@ -18,6 +19,8 @@ from .gateway import Gateway
 
 log = logging.getLogger(__name__)
 
+_ACCEPTED_AT_ONCE = 64
+
 
 async def run_gateway(
     settings: Settings, listener: socket.socket, first: WorkerProcess, launch: Callable[[], WorkerProcess]
@@ -30,7 +33,11 @@ async def run_gateway(
         gateway.application(), access_log=None, handler_cancellation=True, shutdown_timeout=2
     )
     await runner.setup()
-    await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+    # asyncio takes `backlog` new connections in one go, and nothing else is answered meanwhile.
+    await web.SockSite(runner, listener, backlog=_ACCEPTED_AT_ONCE).start()
+    listener.listen(socket.SOMAXCONN)
+    # In a burst, collections would walk the libraries' objects again and again.
+    gc.freeze()
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)

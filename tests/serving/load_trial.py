@@ -7,6 +7,7 @@ import json
 import random
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 
@@ -141,15 +142,17 @@ def overload(server, cases, count):
 
     async def burst():
         async with _session(server) as session:
-            sending = asyncio.gather(*(send(session, cases[n % len(cases)]) for n in range(count)))
-            while not sending.done():
-                started = time.monotonic()
-                async with session.get("/health") as response:
-                    outcomes["unhealthy"] += response.status != 200
-                seconds["health"].append(time.monotonic() - started)
-                await asyncio.sleep(0.05)
+            await asyncio.gather(*(send(session, cases[n % len(cases)]) for n in range(count)))
 
-    asyncio.run(burst())
+    # On another thread, so that health does not queue behind the burst's own event loop.
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(asyncio.run, burst())
+        while not sending.done():
+            started = time.monotonic()
+            outcomes["unhealthy"] += server.get("/health").status_code != 200
+            seconds["health"].append(time.monotonic() - started)
+            time.sleep(0.05)
+        sending.result()
     return {"sent": count, **outcomes} | {
         f"slowest_{name}_s": round(max(all), 2) for name, all in seconds.items()
     }
