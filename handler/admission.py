@@ -1,6 +1,7 @@
 """Which waiting jobs the task gets next, and the record of those that it holds."""
 
 import heapq
+import time
 from collections import deque
 from concurrent import futures
 from contextlib import suppress
@@ -14,6 +15,8 @@ from .tasks.base import Job, Options, Task
 
 # With nothing to run, a step waits this long for an adapter, so that the host's loop does not spin.
 _IDLE_SECONDS = 0.02
+# A job with an adapter from the root is tokenized as it starts, and running jobs wait meanwhile.
+_ROUND_SECONDS = 0.1
 
 
 @dataclass
@@ -73,16 +76,18 @@ class Admission:
             (len(each.running), age, each) for age, each in enumerate(self.requests.values()) if each.waiting
         ]
         heapq.heapify(turns)
-        errors = []
+        errors, deadline = [], time.monotonic() + _ROUND_SECONDS
         while turns and self.running < capacity and turns[0][0] < share:
             held, age, progress = heapq.heappop(turns)
-            job = progress.waiting[0].job
+            job, from_root = progress.waiting[0].job, progress.waiting[0].root_name
             try:
                 if self._start_next(progress) and progress.waiting:
                     heapq.heappush(turns, (held + 1, age, progress))
             except Exception as error:
                 errors.append(job.event(error=explain(error, "starting the request", job.index)))
                 self.leave(job.request_id)
+            if from_root and time.monotonic() > deadline:
+                break
         return errors
 
     def settle(self, events: list[Event]) -> list[Event]:

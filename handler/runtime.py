@@ -31,15 +31,17 @@ READING_SECONDS = 0.02
 class Runtime:
     """Fetches, loads and warms up a model. Use it from one thread at a time."""
 
-    def __init__(self, settings: Settings, gpu_id: int | None = None) -> None:
+    def __init__(self, settings: Settings, gpu_id: int | None = None, name: str | None = None) -> None:
+        """`name` is what the model is called, where that is not the folder that is loaded."""
         started = time.monotonic()
         self._root = AdapterRoot(settings.adapter_root, settings.fetcher()) if settings.adapter_root else None
         spec = specify(fetch_while_importing(settings), gpu_id)
         self.settings, self.device, self.dtype = spec.settings, spec.device, spec.dtype
+        self._name = name or self.settings.model
         self.task_name = settings.task_name or detect_task(spec.folder, spec.adapters.get(DEFAULT_ADAPTER))
         self.task: Task = TASKS.load(self.task_name)(spec)
-        for name, folder in spec.adapters.items():
-            self.task.load_adapter(name, folder)
+        for adapter, folder in spec.adapters.items():
+            self.task.load_adapter(adapter, folder)
         self._adapters = list(spec.adapters)
         self._merged = adapter_to_merge(spec.settings, spec.adapters) is not None
         self._admission = Admission(self.task, self._root, settings.max_loaded_adapters)
@@ -54,7 +56,7 @@ class Runtime:
     def describe(self) -> Json:
         """What is being served. The task adds its own facts."""
         return {
-            "model": self.settings.model,
+            "model": self._name,
             "task": self.task_name,
             "precision": str(self.dtype).removeprefix("torch."),
             "device": str(self.device),
@@ -206,7 +208,7 @@ class Runtime:
             for device, used in self.stats()["memory"].items()
         )
         parameters, precision = f"{self.task.parameter_count:,}", str(self.dtype).removeprefix("torch.")
-        what = f"{self.settings.model} ({self.task_name}, {precision}, {parameters} parameters)"
+        what = f"{self._name} ({self.task_name}, {precision}, {parameters} parameters)"
         log.info("Loaded %s in %.1f s. Memory on %s", what, seconds, memory)
 
     def _return_memory(self) -> None:

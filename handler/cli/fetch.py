@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ..storage import Fetcher
+from ..settings import load_settings
 from ..storage.progress import format_size
 from ..storage.publish import check_target, disk_errors, publish
 from ..storage.uris import local_path
-from .options import AsJson, Force
+from .options import AsJson, Force, fetching_environment
 
 
 def command(
@@ -25,7 +25,7 @@ def command(
     """Download a model into a new folder. If it breaks off, run it again to go on."""
     inputs = [path] if (path := local_path(uri)) else []
     check_target(folder, force, inputs)
-    source = Fetcher().source(uri, everything)
+    source = load_settings(environ=fetching_environment()).fetcher().source(uri, everything)
     if not everything and (source.skipped or len(source.files) != 1):
         source.require_model()
     with publish(folder, force, inputs=inputs, resume=True) as partial, disk_errors(uri, folder):

@@ -1,4 +1,5 @@
 import base64
+import io
 import json
 import os
 import sys
@@ -44,7 +45,7 @@ def command(
         raise UsageError("--project and --region go with --endpoint")
     if output and output.exists() and not force:
         raise UsageError(f"{output} exists; add --force to replace it")
-    text = sys.stdin.read().removeprefix("\ufeff") if text == "-" else text
+    text = _read_stdin() if text == "-" else text
     instance: Json = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
     instance |= dict(map(_option, option or ()))
     instance |= {name: value for name, value in {"adapter": adapter, "stream": stream}.items() if value}
@@ -57,6 +58,13 @@ def command(
         _show(_events(response), output, as_json)
     except requests.RequestException as error:
         raise MarulaError(f"the reply broke off or is not JSON ({type(error).__name__})") from None
+
+
+def _read_stdin() -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise UsageError("the prompt on stdin is not UTF-8 text; save it as UTF-8") from None
 
 
 def _option(given: str) -> tuple[str, Any]:

@@ -26,10 +26,8 @@ _LONGEST_PAUSE = 0.05
 class Service:
     """Whatever goes wrong becomes the reply of the request that it hit. A broken model ends the process."""
 
-    def __init__(self, runtime: Runtime, name: str | None = None) -> None:
-        """`name` is what clients are told the model is, where that is not the folder that was loaded."""
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._name = {"model": name} if name else {}
         self._replies: dict[str, Reply] = {}
         self._flushed = 0.0
 
@@ -43,7 +41,7 @@ class Service:
         return min(_PAUSE_FOR_EACH * len(self._replies), _LONGEST_PAUSE)
 
     def describe(self) -> Json:
-        return self._runtime.describe() | self._name
+        return self._runtime.describe()
 
     def take(self, order: Order) -> list[Piece]:
         """Start or stop a request. Refusals, and answers that need no model, come back at once."""

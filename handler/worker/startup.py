@@ -72,7 +72,7 @@ def load_service(
     # An archive with no model takes it from the first variable that does not point at the archive.
     pointers = [name for name in variables_of("model") if os.environ.get(name, "").strip() == settings.model]
     environ = {name: value for name, value in os.environ.items() if name not in pointers}
-    return Service(Runtime(load_settings(flags, packed, environ), gpu_id), location if packed else None)
+    return Service(Runtime(load_settings(flags, packed, environ), gpu_id, location if packed else None))
 
 
 def archive_location(settings: Settings) -> str | None:

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from marula import admission as admission_module
 from marula.adapters import root as root_module
 from marula.errors import BadRequest, StorageError, UsageError
 from marula.messages import Request
@@ -142,6 +143,15 @@ def test_any_mix_of_adapters_finishes_within_the_bound(start, root):
         assert notes == {(n, i): name for n, (names, _) in enumerate(plan) for i, name in enumerate(names)}
 
     check()
+
+
+def test_instances_that_are_slow_to_read_start_between_steps(start, root, finish, monkeypatch):
+    runtime = start(adapter_root=str(root))
+    monkeypatch.setattr(admission_module, "_ROUND_SECONDS", -1)
+    runtime.submit(asking("many", *"aaaa"))
+    while not (first := runtime.step()):
+        pass
+    assert [[event.index for event in events] for events in (first, finish(runtime))] == [[0], [1, 2, 3]]
 
 
 def test_a_bucket_is_fetched_once_for_each_version_and_fills_no_disk(start, gcs, request):

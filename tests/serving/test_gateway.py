@@ -1,6 +1,7 @@
 """`marula serve` with a tiny Llama and two adapters, on both back ends."""
 
 import gzip
+import io
 import json
 import re
 import shutil
@@ -195,7 +196,7 @@ def test_mixed_load_loses_nothing(server, cases):
     assert min(figures["malformed"], figures["abandoned"]) > 10
 
 
-def test_marula_predict(server, hello, cases, capsys):
+def test_marula_predict(server, hello, cases, capsys, monkeypatch):
     command = ["predict", "--url", server.url, "-p", "max_tokens=12", "-p", "temperature=0"]
 
     def run(*arguments):
@@ -204,6 +205,9 @@ def test_marula_predict(server, hello, cases, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     assert run("Hello") == run("Hello", "--stream") == (0, f"{hello}\n", "")
+    for encoding, expected in [("utf-8-sig", hello), ("utf-16", "not UTF-8 text")]:
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Hello".encode(encoding))))
+        assert expected in "".join(run("-")[1:])
     instance, text = next(case for case in cases if case[0]["adapter"] == "two")
     assert json.loads(run(instance["prompt"], "--adapter", "two", "--json")[1])["text"] == text
     (chat,) = server.predict([{"messages": [{"role": "user", "content": "Hello"}]}], **GREEDY)

@@ -51,6 +51,7 @@ def test_the_port_opens_before_the_archive_in_aip_storage_uri_is_fetched(tiny_ll
         (answer,) = server.predict(["Hello"], max_tokens=5, temperature=0)
         assert [answer["text"]] == tiny.reference_texts(tiny_llama, ["Hello"], 5)
         assert server.get("/info").json()["model"] == f"{uri}/model.mar"
+        assert f"Loaded {uri}/model.mar (" in server.log
 
 
 def test_without_java_it_says_so_and_sigterm_ends_a_download(tiny_llama, held_bucket, tmp_path):

@@ -124,6 +124,13 @@ def test_fetch_writes_plain_files(hub, commit, fetcher, tmp_path, cached):
     assert not any(path.is_symlink() or path.name == ".cache" for path in (tmp_path / "out").rglob("*"))
 
 
+def test_fetch_takes_the_token_from_marulas_own_variable(hub, commit, tmp_path, monkeypatch):
+    hub.private[REPO] = "secret"
+    monkeypatch.setenv("MARULA_HF_TOKEN", "secret")
+    assert marula("fetch", REPO, tmp_path / "out") == 0
+    assert contents(tmp_path / "out") == MODEL
+
+
 def test_a_folder_needs_no_client_library(tmp_path):
     script = (
         f"import sys; from marula.storage import Fetcher; Fetcher().source({str(tmp_path)!r}); "
