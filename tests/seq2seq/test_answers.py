@@ -81,6 +81,17 @@ def test_an_adapter_brings_its_own_generation_config(seq2seq_folder, tmp_path):
     assert answers(serve(base, adapter=str(tmp_path)), PROMPTS) == expected
 
 
+def test_a_requests_source_language_is_not_the_default_of_a_later_adapter(seq2seq_folder, tmp_path):
+    base = seq2seq_folder("nllb")
+    adapter = tiny_seq2seq.lora(base, tmp_path / "late")
+    GenerationConfig.from_pretrained(base).save_pretrained(adapter)
+    options = {"prompt": "A tree", "target_lang": "fra_Latn", "max_tokens": 3, "logprobs": 0}
+    runtime = serve(base, adapter=str(adapter), adapter_root=str(tmp_path))
+    [expected] = runtime.predict([options])
+    assert runtime.predict([options | {"source_lang": "deu_Latn"}]) != [expected]
+    assert runtime.predict([options | {"adapter": "late"}]) == [expected]
+
+
 def test_madlad_gets_its_target_as_a_tag(seq2seq_folder, seq2seq_runtime):
     tagged = [f"<2zh_Hant> {prompt}" for prompt in PROMPTS]
     expected = reference_answers(seq2seq_folder("madlad"), tagged, max_new_tokens=8)

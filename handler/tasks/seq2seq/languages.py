@@ -63,9 +63,14 @@ class Languages:
         elif not self._config_has_target:
             raise BadRequest(f"this model needs one, such as {self.names[0]}", "target_lang")
         code = _known(source_lang, self._codes, "source_lang") if source_lang else self._default_source
-        if self.tokenizer.src_lang != code:
-            self.tokenizer.src_lang = code
-        return Source(self._tokenize(prompt), generation)
+        if code == self._default_source:
+            return Source(self._tokenize(prompt), generation)
+        # Put back, because an adapter that is loaded later reads its default from the same tokenizer.
+        self.tokenizer.src_lang = code
+        try:
+            return Source(self._tokenize(prompt), generation)
+        finally:
+            self.tokenizer.src_lang = self._default_source
 
     def _tokenize(self, prompt: str) -> list[int]:
         return list(self.tokenizer(prompt, truncation=False, verbose=False)["input_ids"])
