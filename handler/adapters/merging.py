@@ -1,6 +1,7 @@
 """Folding an adapter into dense weights through PEFT, for the kinds that cannot be applied row by row."""
 
 import logging
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,10 @@ def merge_adapter(model: Any, folder: Path) -> Any:
         ]:
             raise ModelError(f"the adapter in {folder} lacks these tensors: {some(lacking)}")
         _untie(wrapped)
-        merged = wrapped.eval().merge_and_unload(safe_merge=True)
+        with warnings.catch_warnings():
+            # Its advice on tied weights does not apply: `_untie` and `_tie_if_equal` see to them.
+            warnings.filterwarnings("ignore", ".*`tie_word_embeddings=")
+            merged = wrapped.eval().merge_and_unload(safe_merge=True)
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, ImportError) as error:
         raise ModelError(
             f"PEFT cannot merge the adapter in {folder}: {' '.join(str(error).split())[:300]}"

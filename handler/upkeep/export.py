@@ -40,7 +40,10 @@ from .checkpoints import TRAINER_STATE
 from .export_awq import awq_wrapper_class, quantize_awq
 from .export_quality import encode, make_batches, perplexity, read_passages
 
-_LEGAL_NOTICE = re.compile(r"(licen[cs]e|notice)[^/]*", re.IGNORECASE)
+# The base's files that are copied as they are. A model that also sees pictures needs its processor's.
+_COPIED = re.compile(
+    r"(licen[cs]e|notice)[^/]*|(generation|(video_)?(pre)?processor)_config\.json", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -129,12 +132,7 @@ class _Export:
             self.tokenizer = with_template_in(self.adapter, self.base_tokenizer)
         elif self.adapter:
             self.tokenizer = adapter_tokenizer(self.adapter, self.base_tokenizer, self.spec)
-        # The files that are copied as they are.
-        self.copied = [
-            self.base / name
-            for name in FolderSource(self.base).files
-            if _LEGAL_NOTICE.fullmatch(name) or name == GENERATION_CONFIG
-        ]
+        self.copied = [self.base / name for name in FolderSource(self.base).files if _COPIED.fullmatch(name)]
 
     def write(self, folder: Path) -> tuple[float, list[Any]]:
         """Returns the perplexity before any cast or quantization, and what it was measured on."""

@@ -63,6 +63,7 @@ def test_a_training_checkpoint_becomes_a_complete_sharded_model(export, out, tin
         "trainer_state.json": '{"global_step": 50}',
         "generation_config.json": '{"temperature": 0.3}',
         "LICENSE": "Mine",
+        "preprocessor_config.json": "{}",
     }
     for name, text in (kept | {"optimizer.pt": "state", "training_args.bin": "arguments"}).items():
         (checkpoint / name).write_text(text)
