@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -18,8 +19,10 @@ LORA = "adapters/default/adapter_model.safetensors"
 
 
 @pytest.fixture
-def verify(capsys):
+def verify(capsys, monkeypatch):
     """Gives the exit code, and each check by its subject."""
+    # A full collection before each reference takes longer than these models do.
+    monkeypatch.setattr(gc, "collect", lambda: 0)
 
     def run(mar, *flags, backend="embedded"):
         capsys.readouterr()
