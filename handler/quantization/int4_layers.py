@@ -96,7 +96,7 @@ class TensorCoreLinear(DequantizingLinear):
     def __init__(self, weights: Int4Weights, like: Tensor) -> None:
         super().__init__(weights, like)
         # The kernel's time grows with the rows, so beyond these it is faster to dequantize.
-        self.max_rows = 32 if triton_products(like.device) else 256
+        self.max_rows = 24 if triton_products(like.device) else 256
         # The kernel computes (code - 8) * scale + offset, in bfloat16 only.
         scales = weights.scales.float()
         pairs = torch.stack((scales.T, ((8 - weights.zeros.float()) * scales).T), dim=-1)

@@ -25,7 +25,7 @@ def test_the_kernel_and_dequantizing_both_give_the_dense_product(outputs, inputs
             torch.cuda.get_device_capability() >= (8, 0)
         )
         torch.testing.assert_close(layer.dense_weight(), dense.to(dtype), rtol=0.01, atol=1e-5)
-        for rows in (1, 7, 64, TensorCoreLinear.max_rows + 1):
+        for rows in (1, 7, 64, 257):
             batch = torch.randn(rows, inputs, device="cuda", dtype=dtype)
             assert (
                 distance(layer(batch), functional.linear(batch.float(), dense, weights.bias.float())) < 0.01

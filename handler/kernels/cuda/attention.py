@@ -104,15 +104,12 @@ def attend(
 
     A single token's context may be split among programs. The last of them to finish joins their results.
     """
-    wait_for_inputs(EARLY)
     tile, split = tl.program_id(0), tl.program_id(2)
     blocks, row, count = (
         tl.load(tiles + 3 * tile),
         tl.load(tiles + 3 * tile + 1),
         tl.load(tiles + 3 * tile + 2),
     )
-    if count == 0:
-        return
     line, dim = tl.arange(0, LINES)[:, None], tl.arange(0, PADDED_DIM)[None, :]
     if SINGLE:
         kv_head, token, head, real = tl.program_id(1), line * 0, tl.program_id(1) * GROUP + line, line < GROUP
@@ -129,7 +126,9 @@ def attend(
         start = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS * KEYS
     share = tl.cdiv(tl.maximum(tl.cdiv(stop - start, splits), SHORTEST_SPLIT), KEYS) * KEYS
     parts = tl.cdiv(stop - start, share)
-    if split >= parts:
+    # No kernel writes the tiles or the positions, so they could be read early.
+    wait_for_inputs(EARLY)
+    if count == 0 or split >= parts:
         return
 
     place = ((row + token).to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dim

@@ -83,7 +83,7 @@ def multiply(x: Tensor, weights: Tensor, scales: Tensor | None, bias: Tensor | N
     out = x.new_empty(rows, outputs)
     tensors = (x.contiguous(), weights, scales, bias, out)
     with made_current(x.device):
-        if rows == 1:
+        if rows == 1 and scales is None:
             # Enough programs to fill the GPU, and beyond that fewer and larger ones.
             piece, warps = (4, 8) if outputs >= 4096 else (1, 4)
             grid = (triton.cdiv(outputs, piece),)

@@ -17,11 +17,11 @@ def add_and_norm(
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    wait_for_inputs(EARLY)
     column = tl.arange(0, PADDED)
     inside, place = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
-    x = tl.load(residual + place, inside, 0)
     scales = tl.load(weight + column, inside, 0)
+    wait_for_inputs(EARLY)
+    x = tl.load(residual + place, inside, 0)
     if update is not None:
         x += tl.load(update + place, inside, 0)
         tl.store(residual + place, x, inside)
