@@ -114,11 +114,11 @@ def test_steps_return_during_a_render_which_stops_when_its_last_client_leaves(ru
 
 def test_a_failed_render_fails_only_its_own_batch(runtime, before_unet, caplog):
     def fail_if_wide(latents):
-        if latents.shape[-1] == 32:
+        if latents.shape[-1] == 48:
             raise RuntimeError(PROMPT)
 
     before_unet(fail_if_wide)
-    runtime.submit(Request("wide", [INSTANCE | {"width": 64}]))
+    runtime.submit(Request("wide", [INSTANCE | {"width": 96}]))
     runtime.submit(Request("fine", [INSTANCE]))
     failed, fine = finish(runtime)
     assert "RuntimeError while drawing" in str(failed.error)
