@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from .backends import triton_products
-from .memory import release_mapped_pages
+from .memory import release_mapped_pages, trim_heap
 from .weight_on_demand import WeightOnDemand
 
 if TYPE_CHECKING:
@@ -83,17 +83,20 @@ def _has_matrix_units() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu._init_amx())
 
 
-def _pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat) -> PackedLinear | None:
+def _pack(weight: Tensor, bias: Any, weight_format: WeightFormat, dtype: torch.dtype) -> PackedLinear | None:
     if weight.device.type != "cpu":
         from .int8 import Int8Linear
 
         return Int8Linear(weight, bias) if weight_format else None
-    if weight.dtype == torch.bfloat16 and not weight_format and _has_matrix_units():
+    if dtype == torch.bfloat16 and not weight_format and _has_matrix_units():
         return OneDnnLinear(weight, bias)
     from .cpu.matrix import PanelMatrix
 
-    pack = PanelMatrix.of_int8 if weight_format else PanelMatrix.of_floats
-    return PanelLinear(pack(weight, bias), bias, weight)
+    if weight_format:
+        matrix = PanelMatrix.of_int8(weight, bias)
+    else:
+        matrix = PanelMatrix.of_floats(weight, bias, bfloat16_inputs=dtype == torch.bfloat16)
+    return PanelLinear(matrix, bias, weight.new_empty(0, dtype=dtype))
 
 
 @torch.no_grad()
@@ -102,24 +105,23 @@ def pack_linears(
 ) -> None:
     """Swap each plain linear layer for a faster equal, where its device has one.
 
-    With `weight_format="int8"`, the weights are also rounded to 8 bits. With `dtype`, each layer is widened
-    to that type on the way, so that the wide weights never exist all at once.
+    With `weight_format="int8"`, the weights are also rounded to 8 bits. `dtype` is the type that a CPU's
+    layers will be used in, if that is wider than their weights.
     """
     users = Counter(parameter.data_ptr() for _, parameter in model.named_parameters(remove_duplicate=False))
     faithful: dict[torch.Size, bool] = {}
     for name in [name for name, _ in model.named_modules() if name]:
         module = model.get_submodule(name)
-        if (stored := _plain_weight(module)) is None:
-            continue
-        weight = stored.to(dtype) if dtype else stored
-        if not (packed := _pack(weight, getattr(module, "bias", None), weight_format)):
+        weight = _plain_weight(module)
+        if weight is None or not (packed := _pack(weight, module.bias, weight_format, dtype or weight.dtype)):
             continue
         if weight.shape not in faithful:
             faithful[weight.shape] = _agrees(packed, weight, module.bias)
         if faithful[weight.shape]:
             model.set_submodule(name, packed)
-            if users[stored.data_ptr()] == 1:
-                release_mapped_pages(stored)
+            if users[weight.data_ptr()] == 1:
+                release_mapped_pages(weight)
+            trim_heap()
 
 
 def _agrees(packed: PackedLinear, weight: Tensor, bias: Any) -> bool:

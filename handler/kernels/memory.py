@@ -9,6 +9,7 @@ import sys
 import torch
 from torch import Tensor
 
+_LIBC = ctypes.CDLL(None)
 _HUGE_PAGE = 2 * 1024 * 1024
 
 
@@ -26,6 +27,12 @@ def reserve(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> T
     return data[start : start + size].view(dtype).view(shape)
 
 
+def trim_heap() -> None:
+    """glibc keeps, and seldom reuses, the memory of freed tensors of a few megabytes."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
+
+
 def release_mapped_pages(weight: Tensor) -> None:
     """Unmap a weight that nothing will read again, if it lies in a mapped checkpoint file.
 
@@ -36,4 +43,4 @@ def release_mapped_pages(weight: Tensor) -> None:
     start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
     length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

@@ -12,8 +12,9 @@ from .slot_attention import SlotLists
 def precompile() -> None:
     """Run each kernel once, in each of its forms."""
     x, weight = torch.ones(1, 96), torch.arange(32.0 * 96).view(32, 96).sin()
-    for each in (weight, weight.half(), weight.bfloat16(), weight.bfloat16().float()):
+    for each in (weight, weight.half(), weight.bfloat16()):
         PanelMatrix.of_floats(each, None)(x)
+    PanelMatrix.of_floats(weight.bfloat16(), None, bfloat16_inputs=True)(x)
     PanelMatrix.of_int8(weight, None)(x)
     PanelMatrix.of_int4(weight.gt(0).byte(), torch.ones(32, 1), torch.ones(32, 1), 96, None)(x)
 

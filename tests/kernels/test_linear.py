@@ -32,7 +32,7 @@ def test_float_product_is_exact(dtype, rows, inputs, outputs, seed):
     weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
     x = torch.randn(rows, inputs).to(dtype)
     expected = x.double() @ weight.double().T + bias
-    matrix = PanelMatrix.of_floats(weight, bias)
+    matrix = PanelMatrix.of_floats(weight, bias, bfloat16_inputs=seed % 2)
     assert drift(matrix(x), expected) < 1e-5
     assert torch.equal(matrix.unpack(), weight.float())
 

@@ -30,10 +30,13 @@ class PanelMatrix:
     groups: int = 1
 
     @classmethod
-    def of_floats(cls, weight: Tensor, bias: Tensor | None) -> Self:
-        """Pack without loss. Float32 weights that were widened from 16 bits are narrowed again."""
+    def of_floats(cls, weight: Tensor, bias: Tensor | None, bfloat16_inputs: bool = False) -> Self:
+        """Pack without loss. Float32 weights that were widened from 16 bits are narrowed again.
+
+        With `bfloat16_inputs`, the inputs may be rounded to that type, which some CPUs multiply faster.
+        """
         outputs, inputs = weight.shape
-        if weight.dtype == torch.bfloat16 and HAS_BFLOAT16_DOT and inputs % 2 == 0:
+        if bfloat16_inputs and weight.dtype == torch.bfloat16 and HAS_BFLOAT16_DOT and inputs % 2 == 0:
             layout, steps = BFLOAT16_PAIRS, _in_panels(weight.contiguous().view(torch.int32)).transpose(1, 2)
         elif (narrow := _without_loss(weight, torch.bfloat16)) is not None:
             layout, steps = BFLOAT16_SPLIT, _in_panels(narrow).unflatten(1, (2, LANES)).permute(0, 3, 2, 1)

@@ -13,6 +13,8 @@ from .tile import CACHE_LINE, STEP_BYTES, tile
 
 # A thread takes about this many bytes of weights at a time, so they stay in its second-level cache.
 _SHARE_BYTES = 128 * 1024
+# A single tile reads each weight once, so it takes long runs and prefetches this far ahead in them.
+_STREAMING_BYTES = 1280
 _INT16_MAX = np.float32(32767)
 _TINY = np.float32(1e-30)
 
@@ -37,7 +39,7 @@ def product_kernel(layout: int) -> Callable[..., None]:
     ) -> None:
         out_stride = 4 * PANEL * panels
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        share = max(1, min(_SHARE_BYTES // panel_bytes, panels // (8 * threads)))
+        share = max(1, min(panels if tiles == 1 else _SHARE_BYTES // panel_bytes, panels // (8 * threads)))
         counter = np.zeros(1, np.int64)
         for _ in prange(threads):
             first = claim(counter) * share
@@ -50,6 +52,7 @@ def product_kernel(layout: int) -> Callable[..., None]:
                     count = (index + 1) * rows // tiles - row
                     for panel in range(first, min(first + share, panels)):
                         bias = weights + panel * panel_bytes
+                        ahead = bias + _STREAMING_BYTES if tiles == 1 else ahead
                         tile(
                             layout,
                             count,

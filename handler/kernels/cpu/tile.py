@@ -173,8 +173,9 @@ class _TileBuilder:
     def _prefetch(self, bytes_read: int) -> None:
         stride = self.builder.udiv(self.ahead_stride, _I64(CACHE_LINE // bytes_read))
         pointer = self.builder.inttoptr(self._advance(self.ahead, stride), _I8.as_pointer())
-        read, into_second_level, data = _I32(0), _I32(2), _I32(1)
-        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, read, into_second_level, data)
+        # So few rows are a whole product, which prefetches only what it is about to read.
+        read, data, locality = _I32(0), _I32(1), _I32(3 if self.rows < TILE_ROWS // 2 else 2)
+        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data)
 
     def _call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         shape = ir.FunctionType(result, [argument.type for argument in arguments])
