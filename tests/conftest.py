@@ -1,4 +1,5 @@
 import os
+import platform
 import shutil
 
 import pytest
@@ -15,6 +16,9 @@ os.environ |= {
 }
 # Test processes share the cores, and OpenMP threads that spin for one another crawl.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Then `auto` is float32 on every x86 machine, which the exact comparisons need.
+if platform.machine() == "x86_64":
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 # Triton reads this when it is first imported, which any library may cause.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"

@@ -33,7 +33,11 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         self.bias = None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
-        self.weight = WeightOnDemand(self.dense_weight, (out_features, in_features), like)
+        self.pose_as(like)
+
+    def pose_as(self, like: Tensor) -> None:
+        """Set the type and the device that model code sees in `weight`."""
+        self.weight = WeightOnDemand(self.dense_weight, (self.out_features, self.in_features), like)
 
     def multiply(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -80,7 +84,10 @@ class OneDnnLinear(PackedLinear):
 
 
 def _has_matrix_units() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu._init_amx())
+    allowed = (
+        torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    return bool(allowed and torch.cpu._init_amx())
 
 
 def _pack(weight: Tensor, bias: Any, weight_format: WeightFormat, dtype: torch.dtype) -> PackedLinear | None:

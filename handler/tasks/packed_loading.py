@@ -8,7 +8,7 @@ import torch
 
 from ..adapters.config import adapter_to_merge
 from ..adapters.merging import merge_if_needed
-from ..kernels.linear import pack_linears
+from ..kernels.linear import PackedLinear, pack_linears
 from ..storage import FolderSource
 from ..weights.sets import read_headers, weight_sets
 from .base import ModelSpec
@@ -35,7 +35,9 @@ def load_packed(auto_class: Any, spec: ModelSpec) -> Any:
 
 def _stored_half_type(spec: ModelSpec) -> torch.dtype | None:
     """The 16-bit type of every tensor in the checkpoint, where loading it as that loses nothing."""
-    plain = not (spec.settings.quantization or adapter_to_merge(spec.settings, spec.adapters))
+    plain = spec.settings.quantization in (None, "int8") and not adapter_to_merge(
+        spec.settings, spec.adapters
+    )
     if (
         not plain
         or spec.settings.trust_remote_code
@@ -55,6 +57,9 @@ def _widen_the_rest(model: Any) -> None:
     computed = [name for name, buffer in model.named_buffers() if buffer.dtype in _HALF_TYPES.values()]
     computed = sorted(set(computed) - model.state_dict().keys())
     model.float()
+    for module in model.modules():
+        if isinstance(module, PackedLinear):
+            module.pose_as(torch.empty(0))
     for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
         if config is not None:
             config.dtype = torch.float32

@@ -72,3 +72,17 @@ def test_float32_from_a_half_checkpoint_is_true_float32(family, stored, tmp_path
     # The root of this width, by which Gemma scales its embeddings, is inexact in 16 bits.
     folder = tiny.causal_lm(tmp_path, model_type, dtype=stored, **shape | {"hidden_size": 96})
     assert tiny.logprob_drift(runtime_for(folder), folder, tiny.prompts(3)) < 2e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba"])
+def test_int8_is_the_same_from_a_half_checkpoint_and_from_its_widened_copy(family, tmp_path):
+    _, model_type, shape = FAMILIES[family]
+    half, wide = (
+        tiny.causal_lm(tmp_path / "half", model_type, dtype=torch.bfloat16, **shape),
+        tmp_path / "wide",
+    )
+    tiny.reference_model(half).save_pretrained(wide)
+    tiny.tokenizer().save_pretrained(wide)
+    instances = [{"prompt": tiny.TEXT, "max_tokens": 8, "logprobs": 0}]
+    first, second = (runtime_for(each, quantization="int8").predict(instances) for each in (half, wide))
+    assert first == second
