@@ -22,5 +22,6 @@ def early_start(device: torch.device) -> dict[str, Any]:
 def wait_for_inputs(EARLY: tl.constexpr) -> None:
     """Every program must call this before it writes, returns, or reads what another kernel wrote."""
     if EARLY:
-        gdc_wait()
+        # First, so that the next product fetches its weights while this kernel still waits.
         gdc_launch_dependents()
+        gdc_wait()
