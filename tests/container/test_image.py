@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from marula.cli import main
@@ -104,7 +105,8 @@ def test_it_answers_on_vertex_routes_and_drains(container, emulator, tiny_llama,
         lengths = [each["prediction"]["completion_tokens"] for each in events if "prediction" in each]
         assert lengths == [400] * 100
         assert server.process.wait(60) == 0
-        assert not [each for each in inside if each.is_running()]
+        # Under chroot there is no namespace to end, so a killed worker may wait a moment to be reaped.
+        assert not [each for each in inside if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_it_stands_in_for_model_gardens_container(container, emulator, tiny_llama, tiny_adapters):
