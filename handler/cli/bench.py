@@ -106,12 +106,7 @@ def _address(url: str) -> URL:
 
 
 def _read_prompts(path: Path) -> list[str]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    lines = options.read_lines(path)
     if not (prompts := [line.strip() for line in lines if line.strip()]):
         raise UsageError(f"{path} holds no prompts; put one on each line")
     return prompts

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -56,3 +57,13 @@ def fetching_environment() -> dict[str, str]:
     return {
         name: os.environ.get(name, "") for name in (*variables_of("hf_token"), *variables_of("cache_dir"))
     }
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines of a text file that an option names."""
+    try:
+        return path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None

@@ -63,12 +63,7 @@ def command(
 
 
 def _read_prompts(path: Path) -> list[Json]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    lines = options.read_lines(path)
     instances = []
     for number, line in enumerate(lines, 1):
         if not line.strip():
