@@ -39,11 +39,7 @@ def choose_sizes(
     for layer in model.layers:
         on_device[layer.device] += model.backend.block_bytes(layer)
     block_bytes, device = on_device.total(), model.layers[0].device
-    workspace = _GPU_WORKSPACE if device.type == "cuda" else 0
-    fitting = min(
-        int(max(free := free_memory(each) * _SHARE_OF_FREE[each.type], 0) - min(workspace, free / 2)) // size
-        for each, size in on_device.items()
-    )
+    fitting = min(_room_for_cache(each) // size for each, size in on_device.items())
     idle = min(_IDLE_BYTES // block_bytes, _IDLE_TOKENS // BLOCK)
     useful = sequences * -(-context_length // BLOCK) + idle
     blocks = min(useful, fitting if cache_bytes is None else cache_bytes // block_bytes)
@@ -52,15 +48,22 @@ def choose_sizes(
             f"there is no room for the KV cache, one block of which takes {block_bytes:,} bytes; "
             "raise MARULA_KV_CACHE_SIZE, or use a larger machine or a smaller precision"
         )
-    context_length = min(context_length, blocks * BLOCK)
-    if device.type == "cuda":
-        steps, cheap_rows, max_draft, idle = (768, 4096), 64, 7, blocks
-    else:
-        step = max(128, 32 * torch.get_num_threads())
-        steps, cheap_rows, max_draft = (
-            (step, max(512, step)),
-            24 if runs_bfloat16_natively(device) else 12,
-            15,
-        )
-    guessing = (cheap_rows if speculation else 0, max_draft)
-    return Sizes(context_length, blocks, block_bytes, idle, *steps, *guessing, device.type == "cuda")
+    on_gpu = device.type == "cuda"
+    step_tokens = 768 if on_gpu else max(128, 32 * torch.get_num_threads())
+    cheap_rows = 64 if on_gpu else 24 if runs_bfloat16_natively(device) else 12
+    return Sizes(
+        context_length=min(context_length, blocks * BLOCK),
+        blocks=blocks,
+        block_bytes=block_bytes,
+        idle_blocks=blocks if on_gpu else idle,
+        step_tokens=step_tokens,
+        idle_step_tokens=4096 if on_gpu else max(512, step_tokens),
+        cheap_rows=cheap_rows if speculation else 0,
+        max_draft=7 if on_gpu else 15,
+        runs_ahead=on_gpu,
+    )
+
+
+def _room_for_cache(device: torch.device) -> int:
+    share = max(0, free_memory(device)) * _SHARE_OF_FREE[device.type]
+    return int(share - min(_GPU_WORKSPACE if device.type == "cuda" else 0, share / 2))
