@@ -14,7 +14,6 @@ from ..errors import ModelError
 Reader = Callable[[str], bytes]
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
-INDEX_SUFFIX = ".index.json"
 PIPELINE_CONFIG = "model_index.json"
 MODEL_CONFIGS = ("config.json", "adapter_config.json", PIPELINE_CONFIG)
 
