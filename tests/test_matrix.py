@@ -24,8 +24,8 @@ from marula.quantization.dequantize import load_dequantized
 from marula.runtime import Runtime
 from marula.settings import Settings
 from tests import tiny, tiny_classifiers, tiny_diffusion, tiny_seq2seq
-from tests.images.support import INSTANCE, reference
 from tests.quantization.checkpoints import FIXTURES, distance, rounded_copy
+from tests.tasks.text_to_image.support import INSTANCE, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 every_precision = pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])

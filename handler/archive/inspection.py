@@ -6,10 +6,10 @@ from typing import Any
 
 from ..errors import UsageError
 from ..settings import Settings, load_settings
-from ..sources import name_base
 from ..storage import Source
 from ..storage.uris import local_path
 from ..weights.facts import Facts, read_facts
+from ..weights.sources import name_base
 from .layout import is_archive
 
 _READ_AHEAD = 2**16

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..errors import ModelError, UsageError
 from ..settings import DEFAULT_ADAPTER, Settings
-from ..sources import name_base
 from ..storage import Fetcher, FolderSource, Source
 from ..storage.publish import check_target, publish
 from ..storage.uris import local_path
@@ -20,6 +19,7 @@ from ..weights.facts import read_facts
 from ..weights.kind import task_of
 from ..weights.pieces import PlannedFile
 from ..weights.shard import paths_of, plan_model, unchanged
+from ..weights.sources import name_base
 from .convert import convert
 from .layout import ADAPTERS_FOLDER, MODEL_FOLDER, is_archive
 from .manifest import Locations, Manifest, PackedSettings

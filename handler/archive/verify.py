@@ -10,7 +10,6 @@ from pathlib import Path
 from ..errors import MarulaError, ModelError, UsageError
 from ..messages import Json
 from ..settings import BASE_MODEL, Settings, load_settings
-from ..sources import Sources, name_base, resolve_sources
 from ..storage import FolderSource, locks
 from ..storage.progress import abridge, format_size
 from ..storage.publish import disk_errors, remove
@@ -20,6 +19,7 @@ from ..torchserve.launcher import JAVA_ADVICE, find_java
 from ..weights.checks import check_complete
 from ..weights.facts import read_facts
 from ..weights.sets import weight_sets
+from ..weights.sources import Sources, name_base, resolve_sources
 from .answers import REFERENCES, Asked, ask, judge
 from .integrity import check_hashes, check_serving_files, differences
 from .layout import is_archive
@@ -173,7 +173,7 @@ def _folders(sources: Sources) -> dict[str, Path]:
 def _reference_spec(settings: Settings, served: Json, sources: dict[str, Path]) -> ModelSpec:
     import torch
 
-    from ..tasks.library_defaults import set_library_defaults
+    from ..models.library_defaults import set_library_defaults
 
     set_library_defaults()
     adapters = {name: folder for name, folder in sources.items() if name != BASE_MODEL}

@@ -11,11 +11,11 @@ import typer
 from ..archive.read import archive_settings, is_archive, open_archive
 from ..errors import UsageError
 from ..settings import Settings, load_settings, variables_of
-from ..sources import name_base, resolve_sources
 from ..storage.progress import format_size
 from ..storage.publish import check_target
 from ..storage.uris import local_path
 from ..weights.shard import DEFAULT_SHARD_SIZE, parse_size
+from ..weights.sources import name_base, resolve_sources
 from .options import AsJson, Force, MaxShardSize, Model, Task, TrustRemoteCode
 
 _MODES = ("awq", "8bit", "4bit")
@@ -70,7 +70,7 @@ def command(
         raise UsageError("--merge needs an adapter: give its folder as MODEL, or name it with --adapter")
     sources = resolve_sources(settings)
 
-    from ..upkeep.export import ExportOptions, export
+    from ..export.run import ExportOptions, export
 
     report = export(sources, output, ExportOptions(shard_size, max_perplexity_ratio, text, tokenizer, force))
     if as_json:

@@ -12,9 +12,9 @@ from ..kernels import portable
 from ..kernels.backends import native_backend
 from ..settings import Settings
 from .checks import CHECK_BLOCKS, Reference
+from .cuda_graphs import Graphs
 from .fused_model import FusedModel
 from .generate_engine import GenerateEngine, leave_choices_to_marula
-from .graphs import Graphs
 from .paged_engine import PagedEngine
 from .paged_model import PagedModel, Unsupported
 from .runner import Runner

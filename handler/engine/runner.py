@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ..devices import made_current
 from .batching import HostBatch
+from .cuda_graphs import Graphs
 from .fused_model import FusedModel
-from .graphs import Graphs
 from .paged_model import PagedModel
 from .sequence import Chunk
 

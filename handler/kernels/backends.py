@@ -22,15 +22,15 @@ def native_backend(device: torch.device) -> Backend | None:
 
 @functools.cache
 def triton_products(device: torch.device) -> Any:
-    """The module `cuda.product`, if Triton works on this device. It needs a C compiler, for one."""
+    """The module `cuda.gemm`, if Triton works on this device. It needs a C compiler, for one."""
     if device.type != "cuda":
         return None
     try:
-        from .cuda import product
+        from .cuda import gemm
 
         weights = torch.arange(-8.0, 8.0, device=device).view(4, 4)
-        if torch.equal(product.multiply(weights[:1], weights, None, None), weights[:1] @ weights.T):
-            return product
+        if torch.equal(gemm.multiply(weights[:1], weights, None, None), weights[:1] @ weights.T):
+            return gemm
     except Exception as error:
         log.info("Triton does not work here, so products stay with torch: %s", type(error).__name__)
     return None

@@ -4,8 +4,8 @@ import copy
 from pathlib import Path
 from typing import Any
 
+from ..text.generation_defaults import stop_tokens
 from .base import ModelSpec
-from .generation_defaults import stop_tokens
 from .loading import explained, load_generation_config, load_tokenizer
 
 

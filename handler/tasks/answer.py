@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from ..engine.detokenizer import Detokenizer, StopStrings
 from ..engine.sampling import Choice
 from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
+from ..text.detokenizer import Detokenizer, StopStrings
 from .base import Job
 
 

@@ -14,6 +14,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.quantizers import AutoHfQuantizer
 
 from ..errors import MarulaError, ModelError
+from ..models.library_defaults import set_library_defaults
+from ..models.placement import place, refuse_offloading, weight_bytes
 from ..quantization.base import choose_mode, stored_config
 from ..storage import FolderSource, selection
 from ..storage.progress import abridge
@@ -21,8 +23,6 @@ from ..weights.checks import check_source
 from ..weights.configs import CONFIG, GENERATION_CONFIG, read_config
 from ..weights.sets import weight_sets
 from .base import ModelSpec
-from .library_defaults import set_library_defaults
-from .placement import place, refuse_offloading, weight_bytes
 
 log = logging.getLogger(__name__)
 set_library_defaults()

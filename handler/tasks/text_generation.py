@@ -11,14 +11,14 @@ from ..engine.build import build_engine
 from ..engine.sequence import Sequence
 from ..errors import BadRequest
 from ..messages import Event, Json
+from ..text.generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
+from ..text.prompting import Prompting
 from .adapter_files import adapter_generation_config, adapter_tokenizer
 from .answer import Answer
 from .base import Job, ModelSpec, Task
-from .generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
 from .generation_options import TextGenerationOptions
 from .loading import load_tokenizer
 from .packed_loading import load_packed
-from .prompting import Prompting
 
 
 @dataclass

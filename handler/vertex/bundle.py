@@ -10,7 +10,6 @@ from ..archive.read import archive_settings, open_archive
 from ..errors import ModelError, UsageError
 from ..messages import Json
 from ..settings import DEFAULT_ADAPTER, Settings, load_settings, variables_of
-from ..sources import name_base
 from ..storage import FolderSource, Source
 from ..storage.download import extend_crc32c
 from ..storage.uris import is_gcs, local_path, parse_hub_id
@@ -18,6 +17,7 @@ from ..weights.checks import check_source
 from ..weights.configs import ADAPTER_CONFIG, model_config, source_config
 from ..weights.facts import Facts, read_facts
 from ..weights.kind import task_of
+from ..weights.sources import name_base
 from ..worker.startup import archive_location
 
 # Vertex AI expands this to its own copy of the staged files, which the container needs no account to read.

@@ -14,9 +14,9 @@ from safetensors.torch import load, load_file
 from marula.archive.read import archive_settings, open_archive
 from marula.errors import StorageError
 from marula.settings import load_settings
-from marula.sources import resolve_sources
 from marula.storage import Fetcher
 from marula.weights import shard
+from marula.weights.sources import resolve_sources
 from tests.archive.support import CONFIG, entries, manifest_of, stub_model
 from tests.fake_gcs import FakeGcs
 from tests.fake_hub import FakeHub

@@ -10,8 +10,8 @@ import subprocess
 import pytest
 
 from marula import cli
-from marula.instances import check_instance
 from marula.registry import TASKS
+from marula.runtime.instances import check_instance
 from tests import servers, tiny
 from tests.docs import manual
 

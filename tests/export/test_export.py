@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from marula.upkeep import export as export_module
-from marula.upkeep.export_quality import read_passages
+from marula.export import run as export_module
+from marula.export.quality import read_passages
 from tests import tiny, tiny_classifiers, tiny_seq2seq
 from tests.fake_gcs import FakeGcs
 from tests.folders import marula

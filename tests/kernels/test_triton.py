@@ -44,7 +44,7 @@ def test_low_rank(backend, dtype):
 
 @pytest.mark.parametrize("rows", [1, 5, 40])
 def test_products(backend, dtype, rows):
-    from marula.kernels.cuda.product import multiply
+    from marula.kernels.cuda.gemm import multiply
 
     x, bias = (torch.randn(shape, device=DEVICE).to(dtype) for shape in ((rows, 2100), (37,)))
     codes, scales = torch.randint(-127, 128, (37, 2100), device=DEVICE), torch.rand(37, device=DEVICE) / 100

@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional
 
 from marula.errors import ModelError
+from marula.models import placement
 from marula.quantization.int4_layers import TensorCoreLinear, int4_linear
-from marula.tasks import placement
 from tests.quantization import checkpoints
 from tests.quantization.checkpoints import FIXTURES, NAMES, distance, load, random_weights
 

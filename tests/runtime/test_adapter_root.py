@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from marula import admission as admission_module
 from marula.adapters import root as root_module
 from marula.errors import BadRequest, StorageError, UsageError
 from marula.messages import Request
+from marula.runtime import admission as admission_module
 from tests.fake_gcs import FakeGcs
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..memory import reserve
-from .product import product_kernel, quantize_inputs, round_inputs
+from .gemm import product_kernel, quantize_inputs, round_inputs
 from .target import HAS_BFLOAT16_DOT, HAS_FLOAT16_LOADS, LANES, PANEL, thread_count
 from .tile import BFLOAT16_PAIRS, BFLOAT16_SPLIT, FLOAT16, FLOAT32, INT4, INT8, STEP_DEPTH, ZERO_POINT_MASK
 

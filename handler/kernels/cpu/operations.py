@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, PackedBatch, Rotation
 from ..memory import reserve
-from . import low_rank, rows
+from . import lora, rows
 from .attention import attention_kernel
 from .target import PANEL, thread_count
 
@@ -90,7 +90,7 @@ def lay_out_low_rank(a: Tensor, b: Tensor) -> None:
 
 
 def add_low_rank(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
-    low_rank.add_low_rank(
+    lora.add_low_rank(
         (x.data_ptr(), 4 * x.shape[1]),
         (out.data_ptr(), 4 * out.shape[1]),
         (table.data_ptr(), table.shape[1]),

@@ -9,7 +9,7 @@ from ...devices import made_current
 from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, PackedBatch, Rotation
 from ..portable import block_bytes as block_bytes
 from . import attention as kernels
-from . import low_rank, rows
+from . import lora, rows
 from .launching import early_start
 
 SHORT_RUN = 8
@@ -111,9 +111,9 @@ def add_low_rank(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: 
     piece = max(_MIN_SIDE, min(256, 8192 // rank))
     middle = x.new_empty(len(x), parts, splits, rank, dtype=torch.float32)
     shape = (parts, rank, splits, piece)
-    low_rank.shrink[len(runs), parts, splits](
+    lora.shrink[len(runs), parts, splits](
         x, middle, table, runs, x.shape[1], *shape, num_stages=2, **early_start(x.device)
     )
-    low_rank.expand[len(runs), parts, -(-out.shape[1] // piece)](
+    lora.expand[len(runs), parts, -(-out.shape[1] // piece)](
         middle, out, table, runs, out.shape[1], *shape, **early_start(x.device)
     )

@@ -12,9 +12,9 @@ from ...adapters.bank import Adapter
 from ...engine.sampling import Choice, Draw, Sampling, shape_scores
 from ...errors import BadRequest, ModelError
 from ...messages import Event, Json
+from ...text.generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
 from ..answer import Answer
 from ..base import Job
-from ..generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
 from ..generation_options import DecodingOptions
 from .beams import BeamSearch
 from .decoders import Rows

@@ -1,7 +1,7 @@
 """Diffusion pipelines. They need the diffusers extra."""
 
 from ...errors import import_extra
-from ..library_defaults import set_library_defaults
+from ...models.library_defaults import set_library_defaults
 
 set_library_defaults()
 import_extra("diffusers", "diffusers", "text-to-image")

@@ -1,0 +1,1 @@
+"""Merging, casting and quantizing a model into a new folder."""

@@ -1,0 +1,225 @@
+"""All serving logic behind three calls: `submit`, `step` and `abort`. It knows no host and no protocol."""
+
+import gc
+import logging
+import math
+import time
+import uuid
+from collections.abc import Iterator
+
+from ..adapters.config import adapter_to_merge
+from ..adapters.root import AdapterRoot
+from ..errors import BadRequest, MarulaError, ModelError, Unavailable
+from ..failures import explain, is_out_of_memory
+from ..messages import Event, Json, Request
+from ..registry import TASKS
+from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
+from ..storage.progress import abridge, format_size
+from ..tasks.base import Job, Task
+from ..weights.kind import detect_task
+from .admission import Admission, Waiting
+from .instances import check_instance, shown
+from .intake import Intake
+from .startup import fetch_while_importing, specify
+
+log = logging.getLogger(__name__)
+
+# How long a host lets one request's instances be checked before the others get a step.
+READING_SECONDS = 0.02
+
+
+class Runtime:
+    """Fetches, loads and warms up a model. Use it from one thread at a time."""
+
+    def __init__(self, settings: Settings, gpu_id: int | None = None, name: str | None = None) -> None:
+        """`name` is what the model is called, where that is not the folder that is loaded."""
+        started = time.monotonic()
+        self._root = AdapterRoot(settings.adapter_root, settings.fetcher()) if settings.adapter_root else None
+        spec = specify(fetch_while_importing(settings), gpu_id)
+        self.settings, self.device, self.dtype = spec.settings, spec.device, spec.dtype
+        self._name = name or self.settings.model
+        self.task_name = settings.task_name or detect_task(spec.folder, spec.adapters.get(DEFAULT_ADAPTER))
+        self.task: Task = TASKS.load(self.task_name)(spec)
+        for adapter, folder in spec.adapters.items():
+            self.task.load_adapter(adapter, folder)
+        self._adapters = list(spec.adapters)
+        self._merged = adapter_to_merge(spec.settings, spec.adapters) is not None
+        self._admission = Admission(self.task, self._root, settings.max_loaded_adapters)
+        self._intake = Intake(self._admission.enter)
+        self._in_doubt, self._step_seconds = False, 0.0
+        self._warm_up("the model cannot answer a first request")
+        # Left alone, a full collection would walk the model's objects in the middle of a step.
+        gc.collect()
+        gc.freeze()
+        self._log_load(time.monotonic() - started)
+
+    def describe(self) -> Json:
+        """What is being served. The task adds its own facts."""
+        return {
+            "model": self._name,
+            "task": self.task_name,
+            "precision": str(self.dtype).removeprefix("torch."),
+            "device": str(self.device),
+            "adapters": self._adapters,
+            "adapter_root": self._root is not None,
+            "options": list(self.task.options.model_fields),
+            "capacity": self.task.capacity,
+        } | self.task.describe()
+
+    def stats(self) -> Json:
+        from ..devices import memory_in_use
+
+        return {
+            "running": self._admission.running,
+            "waiting": self._admission.waiting,
+            "adapters_loaded": len(self._adapters) + len(self._admission.shelf),
+            "memory": memory_in_use(self.device),
+        } | self.task.stats()
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do."""
+        return bool(self._admission.requests or self._intake.requests) or self._in_doubt
+
+    def submit(self, request: Request, seconds: float = math.inf) -> None:
+        """Queue all of a request's instances, or raise a MarulaError, mostly BadRequest, and queue none.
+
+        Instances that are not checked within `seconds` are checked between steps. A fault in those arrives
+        as an event, as does an adapter that cannot be fetched.
+        """
+        if not request.instances:
+            raise BadRequest("give at least one instance", "instances")
+        if request.id in self._admission.requests or request.id in self._intake.requests:
+            raise BadRequest("a request with the same id is still running")
+        self._intake.read(request.id, self._jobs_of(request), seconds)
+
+    def step(self) -> list[Event]:
+        """Advance the running jobs a little. A failure is an event of those that it hit.
+
+        It raises only when the model has stopped answering, as after a sticky CUDA error.
+        """
+        if self._in_doubt and not self._admission.running:
+            self._in_doubt = False
+            self._warm_up("the model no longer answers")
+        # Reading and running share the time equally.
+        events = (
+            self._intake.read_on(max(READING_SECONDS, self._step_seconds)) if self._intake.requests else []
+        )
+        started = time.monotonic()
+        events += self._admission.admit()
+        if self._admission.running:
+            events += self._step_task()
+        self._step_seconds = time.monotonic() - started
+        for event in events:
+            if event.error:
+                self._note(event.error)
+        return events
+
+    def abort(self, request_id: str) -> None:
+        """Stop a request's work. It sends no more events."""
+        self._intake.requests.pop(request_id, None)
+        self._admission.leave(request_id)
+
+    def run(self, instances: list[Json], stream: bool = False) -> Iterator[Event]:
+        """The events of one request, for a caller that has this runtime to itself."""
+        request = Request(uuid.uuid4().hex, instances, stream)
+        self.submit(request)
+        try:
+            while request.id in self._admission.requests:
+                for event in self.step():
+                    if event.error:
+                        raise event.error
+                    yield event
+        finally:
+            self.abort(request.id)
+
+    def predict(self, instances: list[Json]) -> list[Json]:
+        results = {event.index: event.result for event in self.run(instances) if event.result is not None}
+        return [results[index] for index in range(len(instances))]
+
+    def close(self) -> None:
+        """For a process that goes on without this runtime: lets the model's memory be collected."""
+        if self._root:
+            self._root.close()
+        gc.unfreeze()
+
+    def _step_task(self) -> list[Event]:
+        try:
+            return self._admission.settle(self.task.step())
+        except Exception as error:
+            failure, out_of_memory = explain(error, "running the model"), is_out_of_memory(error)
+        hit = [request_id for request_id, progress in self._admission.requests.items() if progress.running]
+        for request_id in hit:
+            self.abort(request_id)
+        if out_of_memory:
+            self._return_memory()
+        return [Event(request_id, 0, error=failure) for request_id in hit]
+
+    def _note(self, error: MarulaError) -> MarulaError:
+        """After a fault of the server's own, the model must answer a warm-up request again."""
+        self._in_doubt |= error.status in (MarulaError.status, Unavailable.status)
+        return error
+
+    def _jobs_of(self, request: Request) -> Iterator[Waiting]:
+        for index, instance in enumerate(request.instances):
+            try:
+                yield self._prepare(request, index, instance)
+            except Exception as error:
+                raise self._note(explain(error, "reading the request", index)) from None
+
+    def _prepare(self, request: Request, index: int, instance: Json) -> Waiting:
+        options = check_instance(self.task.options, instance)
+        job = Job(request.id, index, request.stream, None)
+        name = options.adapter or (DEFAULT_ADAPTER if DEFAULT_ADAPTER in self._adapters else BASE_MODEL)
+        if name == BASE_MODEL and self._merged:
+            raise BadRequest("the default adapter is merged into the weights, so there is no base", "adapter")
+        if name == BASE_MODEL or name in self._adapters:
+            options = options.model_copy(update={"adapter": None if name == BASE_MODEL else name})
+            job.work = self.task.prepare(options)
+            return Waiting(job, options)
+        if self._root is None:
+            choices = abridge([BASE_MODEL, *self._adapters], most=20)
+            raise BadRequest(f"unknown adapter '{shown(name)}'; choose from: {choices}", "adapter")
+        return Waiting(job, options, self._root.name_of(name))
+
+    def _warm_up(self, complaint: str) -> None:
+        """Answer one request. No client's text is involved, so a failure may show its whole message."""
+        names = [DEFAULT_ADAPTER] if DEFAULT_ADAPTER in self._adapters else [BASE_MODEL, *self._adapters[:1]]
+        for name in names:
+            try:
+                instance = self.task.warm_up_instance | {"adapter": name}
+                job = self._prepare(Request("warm-up", [instance]), 0, instance).job
+                self.task.add(job)
+                while not any(_is_result(event) for event in self.task.step()):
+                    pass
+                return
+            except BadRequest as error:
+                # A classifier's base may have no head of its own.
+                if error.field != "adapter":
+                    raise ModelError(f"{complaint}: {error}") from error
+            except MarulaError:
+                raise
+            except Exception as error:
+                raise ModelError(f"{complaint}: {error!r:.400}") from error
+
+    def _log_load(self, seconds: float) -> None:
+        memory = "; ".join(
+            f"{device}: {format_size(used['allocated'])} allocated, {format_size(used['reserved'])} reserved"
+            for device, used in self.stats()["memory"].items()
+        )
+        parameters, precision = f"{self.task.parameter_count:,}", str(self.dtype).removeprefix("torch.")
+        what = f"{self._name} ({self.task_name}, {precision}, {parameters} parameters)"
+        log.info("Loaded %s in %.1f s. Memory on %s", what, seconds, memory)
+
+    def _return_memory(self) -> None:
+        import torch
+
+        gc.collect()
+        if self.device.type != "cpu":
+            torch.accelerator.empty_cache()
+
+
+def _is_result(event: Event) -> bool:
+    if event.error:
+        raise event.error
+    return event.result is not None

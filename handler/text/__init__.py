@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, the detokenizer, grammars and generation defaults."""

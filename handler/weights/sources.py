@@ -1,0 +1,78 @@
+"""From settings to the model and its adapters. An adapter alone is enough: its config names its base."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ..errors import MarulaError, UsageError
+from ..settings import Settings
+from ..storage.selection import is_weights
+from ..storage.source import FolderSource, Source
+from .configs import ADAPTER_CONFIG, CONFIG, check_config_size, parse_config
+
+
+@dataclass(frozen=True)
+class Sources:
+    # Their `model` is the base's URI, and their `named_adapters` are the adapters' URIs.
+    settings: Settings
+    model: Path
+    adapters: dict[str, Path]
+
+
+def resolve_sources(settings: Settings) -> Sources:
+    """Fetch the model and the adapters."""
+    fetch = cache(settings.fetcher().model)
+    named = _name_base(settings, lambda uri: FolderSource(fetch(uri)))
+    adapters = {name: fetch(uri) for name, uri in named.named_adapters.items()}
+    try:
+        return Sources(named, fetch(str(named.model)), adapters)
+    except MarulaError as error:
+        if named.model == settings.model:
+            raise
+        remedy = "If it is elsewhere now, give it as MODEL and the adapter with --adapter"
+        raise type(error)(f"the adapter's base cannot be fetched: {error}\n{remedy}") from error
+
+
+def name_base(settings: Settings) -> Settings:
+    """The settings that `resolve_sources` would hold, found without downloading any weights."""
+    return _name_base(settings, settings.fetcher().source)
+
+
+def _name_base(settings: Settings, look_at: Callable[[str], Source]) -> Settings:
+    if settings.model is None:
+        bases = {_base_of(uri, look_at(uri)) for uri in settings.named_adapters.values()}
+        if not bases:
+            raise UsageError("no model was given; name one, or set MODEL_ID")
+        if len(bases) > 1:
+            raise UsageError(
+                f"the adapters name different bases ({', '.join(sorted(bases))}); give one as MODEL"
+            )
+        return settings.model_copy(update={"model": bases.pop()})
+
+    source = look_at(settings.model)
+    if ADAPTER_CONFIG not in source.files:
+        return settings
+    if CONFIG in source.files and any(
+        is_weights(name) and "adapter_model" not in name for name in source.files
+    ):
+        # transformers, too, applies an adapter that lies beside the weights.
+        return settings.model_copy(update={"adapter": settings.adapter or settings.model})
+    if settings.adapter not in (None, settings.model):
+        raise UsageError(
+            f"{settings.model} is itself an adapter, so there are two default ones; use --adapter NAME=URI"
+        )
+    return settings.model_copy(update={"model": _base_of(settings.model, source), "adapter": settings.model})
+
+
+def _base_of(uri: str, source: Source) -> str:
+    config = {}
+    if ADAPTER_CONFIG in source.files:
+        place = f"{ADAPTER_CONFIG} in {uri}"
+        check_config_size(place, source.files[ADAPTER_CONFIG])
+        config = parse_config(source.read(ADAPTER_CONFIG), place)
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (base and isinstance(base, str)):
+        raise UsageError(f"{uri} does not name its base model; give that as MODEL, and this with --adapter")
+    on_hub = not (Path(base).is_absolute() or Path(base).exists() or "://" in base)
+    return f"{base}@{revision}" if revision and on_hub else base
