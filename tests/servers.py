@@ -16,7 +16,7 @@ import psutil
 import pytest
 import requests
 
-from marula.worker.frames import Order
+from marula.worker.frames import WorkerRequest
 
 BACKENDS = [pytest.param("torchserve", marks=pytest.mark.torchserve), "embedded"]
 PATIENCE = 300
@@ -54,7 +54,7 @@ def events_of(response):
 def ask(service, body, route="/predict"):
     """Send a body to a `Service` in this process. Returns the status, and the JSON or the list of events."""
     pieces = service.take(
-        Order("only", route, body if isinstance(body, bytes) else json.dumps(body).encode())
+        WorkerRequest("only", route, body if isinstance(body, bytes) else json.dumps(body).encode())
     )
     while service.busy:
         pieces += service.step()

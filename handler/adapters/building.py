@@ -124,7 +124,7 @@ class _Builder:
         rows, columns = weight.shape
         return (rows, columns) if is_linear(module) else (columns, rows)
 
-    def add_low_rank(self, owner: str, parts: Tensors) -> None:
+    def add_lora(self, owner: str, parts: Tensors) -> None:
         module, edit = self.base.modules[owner], self.edits[owner]
         (outputs, inputs), rank = self.features(owner), self.config.rank(owner)
         wanted: dict[str, list[int]] = {"a": [rank, inputs], "b": [outputs, rank]}
@@ -200,5 +200,5 @@ def build_adapter(
     builder.take_token_rows()
     builder.replace_modules()
     for owner, parts in saved.lora.items():
-        builder.add_low_rank(owner, parts)
+        builder.add_lora(owner, parts)
     return builder.adapter(name)

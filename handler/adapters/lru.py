@@ -20,7 +20,7 @@ class _Entry:
     users: int = 0
 
 
-class Shelf:
+class AdapterLru:
     def __init__(self, size: int, load: Callable[[str, Path], None], unload: Callable[[str], None]) -> None:
         self._size, self._load, self._unload = size, load, unload
         self._entries: OrderedDict[Version, _Entry] = OrderedDict()

@@ -11,13 +11,13 @@ from ..errors import MarulaError, ModelError
 from ..kernels import portable
 from ..kernels.backends import native_backend
 from ..settings import Settings
-from .checks import CHECK_BLOCKS, Reference
+from .checks import CHECK_BLOCKS, ExpectedLogits
 from .cuda_graphs import Graphs
 from .fused_model import FusedModel
 from .generate_engine import GenerateEngine, leave_choices_to_marula
 from .paged_engine import PagedEngine
 from .paged_model import PagedModel, Unsupported
-from .runner import Runner
+from .runner import ModelRunner
 from .sequence import Engine
 from .sizing import Sizes, choose_sizes
 
@@ -38,7 +38,7 @@ def build_engine(model: Any, bank: AdapterBank, settings: Settings, sequences: i
     # Only transformers' eager attention applies a soft cap.
     if getattr(config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
-    plain_attention, reference = model.config._attn_implementation, Reference(model)
+    plain_attention, reference = model.config._attn_implementation, ExpectedLogits(model)
     reasons: list[str] = []
     switches_rotation = context > _long_rope_threshold(config)
     if switches_rotation:
@@ -81,27 +81,31 @@ def _attempt(build: Callable[[], Result], reasons: list[str]) -> Result | None:
 
 
 def _fastest_runner(
-    model: Any, bank: AdapterBank, settings: Settings, reference: Reference, reasons: list[str]
-) -> Runner | None:
-    def checked(runner: Runner) -> Runner:
+    model: Any, bank: AdapterBank, settings: Settings, reference: ExpectedLogits, reasons: list[str]
+) -> ModelRunner | None:
+    def checked(runner: ModelRunner) -> ModelRunner:
         runner.allocate(CHECK_BLOCKS)
         reference.check_paged(runner)
         return runner
 
     native = _attempt(lambda: native_backend(model.device), reasons)
-    runner = _attempt(lambda: checked(Runner(PagedModel(model, bank, native))), reasons) if native else None
+    runner = (
+        _attempt(lambda: checked(ModelRunner(PagedModel(model, bank, native))), reasons) if native else None
+    )
     if native is None or runner is None:
-        return _attempt(lambda: checked(Runner(PagedModel(model, bank, portable))), reasons)
+        return _attempt(lambda: checked(ModelRunner(PagedModel(model, bank, portable))), reasons)
     paged, slots = runner.paged, len(settings.named_adapters) + settings.max_loaded_adapters + 1
-    fused = _attempt(lambda: checked(Runner(paged, FusedModel(model, paged.layers, native, slots))), reasons)
+    fused = _attempt(
+        lambda: checked(ModelRunner(paged, FusedModel(model, paged.layers, native, slots))), reasons
+    )
     return fused or runner
 
 
-def _add_graphs(runner: Runner, sizes: Sizes, sequences: int, reference: Reference) -> None:
+def _add_graphs(runner: ModelRunner, sizes: Sizes, sequences: int, reference: ExpectedLogits) -> None:
     assert runner.fused
     if sizes.blocks >= CHECK_BLOCKS:
         graphs = Graphs(runner.fused, runner.device, sequences, sizes)
-        reference.check_paged(Runner(runner.paged, runner.fused, graphs))
+        reference.check_paged(ModelRunner(runner.paged, runner.fused, graphs))
         runner.graphs = graphs
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .generate_engine import Generation
 from .paged_model import Unsupported
-from .sampling import Sampling
+from .sampling import SamplingParams
 from .sequence import Chunk, Sequence
 
 _LONG, _SHORT = 10, 3
@@ -17,7 +17,7 @@ _LONG, _SHORT = 10, 3
 CHECK_BLOCKS = 2
 
 
-class Reference:
+class ExpectedLogits:
     """The plain model's logits for a few tokens."""
 
     def __init__(self, model: Any) -> None:
@@ -35,7 +35,7 @@ class Reference:
 
     def check_paged(self, run: Callable[[list[Chunk]], Tensor]) -> None:
         """Two packed prompts, and then the next token of each."""
-        pair = [Sequence(self.tokens[:length], 2, Sampling()) for length in (_LONG, _SHORT)]
+        pair = [Sequence(self.tokens[:length], 2, SamplingParams()) for length in (_LONG, _SHORT)]
         for block, sequence in enumerate(pair):
             sequence.blocks = [block]
         for _ in range(2):

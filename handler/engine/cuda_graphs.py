@@ -62,7 +62,7 @@ class Graphs:
 
     def __init__(self, model: FusedModel, device: torch.device, sequences: int, sizes: Sizes) -> None:
         self._model = model
-        self._logit_rows = max(sequences, sizes.cheap_rows)
+        self._logit_rows = max(sequences, sizes.speculation_budget)
         table = sequences * (sizes.context_length // BLOCK + 1)
         self._buffer = torch.zeros(table + 32 * _ROW_COUNTS[-1], dtype=torch.int32, device=device)
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.bank import Adapter
-from ..kernels.interface import Activation, AttentionLayer, Backend, PackedBatch, Rotation
+from ..kernels.interface import Activation, AttentionLayer, KernelBackend, PackedBatch, Rope
 from .paged_model import Unsupported
 from .projection import Projection
 
@@ -52,7 +52,7 @@ class _Layer:
 
 class FusedModel:
     def __init__(
-        self, model: Any, attention: list[AttentionLayer], backend: Backend, adapter_slots: int
+        self, model: Any, attention: list[AttentionLayer], backend: KernelBackend, adapter_slots: int
     ) -> None:
         config = model.config
         if config.model_type not in _NORM_OFFSETS or not type(model).__module__.startswith("transformers."):
@@ -137,20 +137,20 @@ class FusedModel:
         residual = self._model.model.embed_tokens(batch.tokens).to(self._type)
         update = None
         for layer in self._layers:
-            qkv = layer.qkv(ops.add_and_norm(residual, update, layer.input_norm, eps), runs)
-            rotation = Rotation(angles[layer.rotary], layer.query_norm, layer.key_norm, eps)
+            qkv = layer.qkv(ops.fused_add_rms_norm(residual, update, layer.input_norm, eps), runs)
+            rotation = Rope(angles[layer.rotary], layer.query_norm, layer.key_norm, eps)
             attended = ops.attention(qkv, layer.attention, batch, rotation)
             if layer is self._layers[-1] and batch.logit_rows is not None:
                 attended, residual = (each.index_select(0, batch.logit_rows) for each in (attended, residual))
                 runs = batch.logit_adapter_runs
             update = layer.out(attended, runs)
             if layer.attention_output_norm is not None:
-                update = ops.add_and_norm(update, None, layer.attention_output_norm, eps)
-            hidden = layer.gate_and_up(ops.add_and_norm(residual, update, layer.mlp_norm, eps), runs)
-            update = layer.down(ops.gate(hidden, layer.activation), runs)
+                update = ops.fused_add_rms_norm(update, None, layer.attention_output_norm, eps)
+            hidden = layer.gate_and_up(ops.fused_add_rms_norm(residual, update, layer.mlp_norm, eps), runs)
+            update = layer.down(ops.act_and_mul(hidden, layer.activation), runs)
             if layer.mlp_output_norm is not None:
-                update = ops.add_and_norm(update, None, layer.mlp_output_norm, eps)
-        return ops.add_and_norm(residual, update, self._final_norm, eps)
+                update = ops.fused_add_rms_norm(update, None, layer.mlp_output_norm, eps)
+        return ops.fused_add_rms_norm(residual, update, self._final_norm, eps)
 
     def logits(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
         logits = self._head(hidden, batch.logit_adapter_runs)

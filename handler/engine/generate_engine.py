@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..adapters.bank import AdapterBank
-from .sampling import Choice, Draw, sample
+from .sampling import Draw, SampledToken, sample
 from .sequence import Sequence
 
 # Arrivals wait this many steps for company, unless nothing is running.
@@ -98,7 +98,7 @@ class GenerateEngine:
     def stats(self) -> dict[str, float]:
         return {}
 
-    def step(self) -> list[tuple[Sequence, list[Choice]]]:
+    def step(self) -> list[tuple[Sequence, list[SampledToken]]]:
         self._waited = self._waited + 1 if self._waiting else 0
         if self._waiting and (not self._groups or not self._batches or self._waited >= _GATHERING_STEPS):
             self._start_group()
@@ -123,7 +123,7 @@ class GenerateEngine:
             and width * len(group) <= _MAX_PADDED_TOKENS
         )
 
-    def _advance(self, generation: Generation) -> list[tuple[Sequence, list[Choice]]]:
+    def _advance(self, generation: Generation) -> list[tuple[Sequence, list[SampledToken]]]:
         group = self._groups[generation]
         live = {row: sequence for row, sequence in enumerate(group) if sequence in self._live}
         started = any(len(sequence.tokens) > sequence.prompt_length for sequence in live.values())

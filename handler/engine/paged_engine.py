@@ -7,21 +7,21 @@ import torch
 from ..adapters.bank import AdapterBank
 from .blocks import BlockPool
 from .drafts import Drafter
-from .runner import Runner
-from .sampling import Choice, Draw, start_sampling
+from .runner import ModelRunner
+from .sampling import Draw, SampledToken, start_sampling
 from .scheduler import Scheduler
 from .sequence import Chunk, Sequence
 from .sizing import Sizes
 
-_Launched = tuple[list[Chunk], Callable[[], list[Choice]]]
+_Launched = tuple[list[Chunk], Callable[[], list[SampledToken]]]
 
 
 class PagedEngine:
-    def __init__(self, runner: Runner, bank: AdapterBank, sizes: Sizes) -> None:
+    def __init__(self, runner: ModelRunner, bank: AdapterBank, sizes: Sizes) -> None:
         self.runner, self._bank, self._sizes = runner, bank, sizes
         self.context_length = sizes.context_length
         self._pool = BlockPool(sizes.blocks, sizes.idle_blocks)
-        self._scheduler = Scheduler(self._pool, sizes.step_tokens, sizes.idle_step_tokens)
+        self._scheduler = Scheduler(self._pool, sizes.max_batched_tokens, sizes.max_prefill_only_tokens)
         self._launched: _Launched | None = None
         # One for each sequence that has not ended.
         self._drafters: dict[Sequence, Drafter] = {}
@@ -51,11 +51,11 @@ class PagedEngine:
         }
 
     @torch.inference_mode()
-    def step(self) -> list[tuple[Sequence, list[Choice]]]:
+    def step(self) -> list[tuple[Sequence, list[SampledToken]]]:
         """A GPU is given its next step before this returns, and works while the caller writes the text."""
         launched, self._launched = self._launched or self._launch(), None
         advanced = self._collect(*launched) if launched else []
-        if self._sizes.runs_ahead:
+        if self._sizes.overlap_scheduling:
             self._launched = self._launch()
         return advanced
 
@@ -71,8 +71,8 @@ class PagedEngine:
         return chunks, start_sampling(logits, draws) if draws else list
 
     def _collect(
-        self, chunks: list[Chunk], finish_sampling: Callable[[], list[Choice]]
-    ) -> list[tuple[Sequence, list[Choice]]]:
+        self, chunks: list[Chunk], finish_sampling: Callable[[], list[SampledToken]]
+    ) -> list[tuple[Sequence, list[SampledToken]]]:
         choices, first, advanced = finish_sampling(), 0, []
         for chunk in chunks:
             sequence, own = chunk.sequence, choices[first : first + chunk.logit_rows]
@@ -85,7 +85,7 @@ class PagedEngine:
 
     def _add_drafts(self, chunks: list[Chunk]) -> None:
         """Guesses take only the rows that are nearly free, while the step waits for its weights."""
-        spare = self._sizes.cheap_rows - sum(chunk.count for chunk in chunks)
+        spare = self._sizes.speculation_budget - sum(chunk.count for chunk in chunks)
         for chunk in chunks:
             if spare <= 0:
                 return
@@ -99,7 +99,7 @@ class PagedEngine:
                     chunk.draft = draft
                     spare -= len(draft)
 
-    def _update(self, chunk: Chunk, choices: list[Choice]) -> list[Choice]:
+    def _update(self, chunk: Chunk, choices: list[SampledToken]) -> list[SampledToken]:
         """Keep the choices up to and with the first that differs from the draft."""
         accepted = 0
         if chunk.draft:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..adapters.bank import Adapter
-from ..kernels.interface import Backend
+from ..kernels.interface import KernelBackend
 from ..kernels.linear import join_linears
 
 
 class Projection:
     def __init__(
-        self, parts: dict[str, Any], backend: Backend, adapter_slots: int, device: torch.device
+        self, parts: dict[str, Any], backend: KernelBackend, adapter_slots: int, device: torch.device
     ) -> None:
         self.names = list(parts)
         self.max_rank = 0
@@ -30,7 +30,7 @@ class Projection:
             self.names, accumulate(self._widths, initial=0), self._widths, strict=False
         ):
             if term := adapter.low_rank.get(name):
-                self._backend.lay_out_low_rank(term.a, term.b)
+                self._backend.repack_lora(term.a, term.b)
                 self.max_rank = max(self.max_rank, len(term.a))
             entries.append(
                 [term.a.data_ptr(), term.b.data_ptr(), len(term.a), first, width] if term else [0] * 5
@@ -40,5 +40,5 @@ class Projection:
     def __call__(self, x: Tensor, adapter_runs: Tensor | None) -> Tensor:
         out = self._product(x)
         if self.max_rank and adapter_runs is not None:
-            self._backend.add_low_rank(x, out, self._table, adapter_runs, self.max_rank)
+            self._backend.add_lora(x, out, self._table, adapter_runs, self.max_rank)
         return out

@@ -10,7 +10,7 @@ from .paged_model import PagedModel
 from .sequence import Chunk
 
 
-class Runner:
+class ModelRunner:
     """All three ways share the weights and the KV cache, so each step may take another."""
 
     def __init__(

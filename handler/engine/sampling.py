@@ -26,7 +26,7 @@ _ODD_MULTIPLIERS = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE1
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0
     top_p: float = 1
     top_k: int = 0
@@ -48,12 +48,12 @@ class Sampling:
 class Draw(NamedTuple):
     """One row. `tokens` is all that came before, the prompt included."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     tokens: list[int]
     prompt_length: int
 
 
-class Choice(NamedTuple):
+class SampledToken(NamedTuple):
     """`token` is None if the logits were not finite, or if every token was `ruled_out`."""
 
     token: int | None
@@ -62,12 +62,12 @@ class Choice(NamedTuple):
     ruled_out: bool = False
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[SampledToken]:
     """`logits` is [draws, vocabulary], and is not changed."""
     return start_sampling(logits, draws)()
 
 
-def start_sampling(logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Choice]]:
+def start_sampling(logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[SampledToken]]:
     """Queue the device's work. The function that this returns waits for it."""
     logits = _within_vocabularies(logits, draws)
     scores = shape_scores(logits, draws)
@@ -83,13 +83,14 @@ def start_sampling(logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[C
         peaks = logits.amax(-1)
     tokens = torch.where(peaks.abs() < torch.inf, tokens, _NOT_FINITE)
 
-    def finish() -> list[Choice]:
+    def finish() -> list[SampledToken]:
         chosen = tokens.tolist()
         if rows := [row for row, token in enumerate(chosen) if token == _UNSETTLED]:
             for row, token in zip(rows, _draw(scores, rows, draws, vocabulary).tolist(), strict=True):
                 chosen[row] = token
         choices = [
-            Choice(token) if token >= 0 else Choice(None, ruled_out=token == _RULED_OUT) for token in chosen
+            SampledToken(token) if token >= 0 else SampledToken(None, ruled_out=token == _RULED_OUT)
+            for token in chosen
         ]
         _add_logprobs(logits, draws, choices)
         return choices
@@ -159,7 +160,7 @@ def _penalize(scores: Tensor, rows: list[tuple[int, Draw]]) -> None:
         flat.index_add_(0, places, sizes, alpha=-1)
 
 
-def _candidates_needed(sampling: Sampling, vocabulary: int) -> int:
+def _candidates_needed(sampling: SamplingParams, vocabulary: int) -> int:
     """How many of the likeliest tokens to sort. 0 means that their order does not matter."""
     if 0 < sampling.top_k < vocabulary:
         return min(vocabulary, sampling.top_k + _ROOM_FOR_TIES)
@@ -210,7 +211,7 @@ def _perturbed(scores: Tensor, dropped: Tensor, keys: Tensor, tokens: Tensor) ->
     return (scores - uniform.neg_().log1p_().neg_().log_()).masked_fill_(dropped, -torch.inf)
 
 
-def _add_logprobs(logits: Tensor, draws: Sequence[Draw], choices: list[Choice]) -> None:
+def _add_logprobs(logits: Tensor, draws: Sequence[Draw], choices: list[SampledToken]) -> None:
     counts = {
         row: draw.sampling.logprobs
         for row, draw in enumerate(draws)
@@ -223,4 +224,4 @@ def _add_logprobs(logits: Tensor, draws: Sequence[Draw], choices: list[Choice]) 
     values, tokens = (each.tolist() for each in logprobs.topk(min(max(counts.values()), logits.shape[1])))
     for index, (row, count) in enumerate(counts.items()):
         top = list(zip(tokens[index][:count], values[index][:count], strict=True))
-        choices[row] = Choice(choices[row].token, own[index], top)
+        choices[row] = SampledToken(choices[row].token, own[index], top)

@@ -7,11 +7,11 @@ from .sequence import Chunk, Sequence
 
 
 class Scheduler:
-    """A step has at most `step_tokens` rows of prompts, or `idle_step_tokens` while no answer waits on it."""
+    """A step has at most `max_batched_tokens` prefill rows, or `max_prefill_only_tokens` with no decode."""
 
-    def __init__(self, pool: BlockPool, step_tokens: int, idle_step_tokens: int) -> None:
+    def __init__(self, pool: BlockPool, max_batched_tokens: int, max_prefill_only_tokens: int) -> None:
         self._pool = pool
-        self._step_tokens, self._idle_step_tokens = step_tokens, idle_step_tokens
+        self._max_batched_tokens, self._max_prefill_only_tokens = max_batched_tokens, max_prefill_only_tokens
         self._waiting: deque[Sequence] = deque()
         # Those that hold blocks, oldest first.
         self._running: list[Sequence] = []
@@ -31,7 +31,7 @@ class Scheduler:
         self._admit()
         chunks = [Chunk(sequence, 1) for sequence in self._running if sequence.uncomputed == 1]
         prompts = [sequence for sequence in self._running if sequence.uncomputed > 1]
-        budget = self._step_tokens if chunks else self._idle_step_tokens
+        budget = self._max_batched_tokens if chunks else self._max_prefill_only_tokens
         # Short prompts may take half of the step out of turn, so that a long one does not hold them up.
         shortcut, in_turn = budget // 2, []
         for sequence in prompts:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from ..adapters.bank import Adapter
-    from .sampling import Choice, Sampling
+    from .sampling import SampledToken, SamplingParams
 
 
 @dataclass(eq=False)
@@ -13,7 +13,7 @@ class Sequence:
     # The prompt, then the tokens chosen so far.
     tokens: list[int]
     max_tokens: int
-    sampling: "Sampling"
+    sampling: "SamplingParams"
     adapter: "Adapter | None" = None
     prompt_length: int = field(init=False)
 
@@ -67,7 +67,7 @@ class Engine(Protocol):
 
     def remove(self, sequence: Sequence) -> None: ...
 
-    def step(self) -> list[tuple[Sequence, list["Choice"]]]: ...
+    def step(self) -> list[tuple[Sequence, list["SampledToken"]]]: ...
 
     def update_adapters(self) -> None:
         """Called after the adapter bank has changed."""

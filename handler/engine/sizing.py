@@ -23,13 +23,13 @@ class Sizes:
     blocks: int
     block_bytes: int
     idle_blocks: int
-    step_tokens: int
-    idle_step_tokens: int
+    max_batched_tokens: int
+    max_prefill_only_tokens: int
     # Up to this many rows, a step costs little more than reading the weights.
-    cheap_rows: int
+    speculation_budget: int
     max_draft: int
     # Whether the device works by itself while Python goes on.
-    runs_ahead: bool
+    overlap_scheduling: bool
 
 
 def choose_sizes(
@@ -49,18 +49,18 @@ def choose_sizes(
             "raise MARULA_KV_CACHE_SIZE, or use a larger machine or a smaller precision"
         )
     on_gpu = device.type == "cuda"
-    step_tokens = 768 if on_gpu else max(128, 32 * torch.get_num_threads())
-    cheap_rows = 64 if on_gpu else 24 if runs_bfloat16_natively(device) else 12
+    max_batched_tokens = 768 if on_gpu else max(128, 32 * torch.get_num_threads())
+    speculation_budget = 64 if on_gpu else 24 if runs_bfloat16_natively(device) else 12
     return Sizes(
         context_length=min(context_length, blocks * BLOCK),
         blocks=blocks,
         block_bytes=block_bytes,
         idle_blocks=blocks if on_gpu else idle,
-        step_tokens=step_tokens,
-        idle_step_tokens=4096 if on_gpu else max(512, step_tokens),
-        cheap_rows=cheap_rows if speculation else 0,
+        max_batched_tokens=max_batched_tokens,
+        max_prefill_only_tokens=4096 if on_gpu else max(512, max_batched_tokens),
+        speculation_budget=speculation_budget if speculation else 0,
         max_draft=7 if on_gpu else 15,
-        runs_ahead=on_gpu,
+        overlap_scheduling=on_gpu,
     )
 
 

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from .interface import Backend
+from .interface import KernelBackend
 
 log = logging.getLogger(__name__)
 
 
-def native_backend(device: torch.device) -> Backend | None:
+def native_backend(device: torch.device) -> KernelBackend | None:
     """Importing a back end imports Numba or Triton, so only the one in use is."""
     if device.type not in ("cpu", "cuda"):
         return None
-    backend: Backend = importlib.import_module(f".{device.type}.operations", __package__)
+    backend: KernelBackend = importlib.import_module(f".{device.type}.operations", __package__)
     return backend
 
 
 @functools.cache
-def triton_products(device: torch.device) -> Any:
+def triton_gemm(device: torch.device) -> Any:
     """The module `cuda.gemm`, if Triton works on this device. It needs a C compiler, for one."""
     if device.type != "cuda":
         return None

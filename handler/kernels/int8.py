@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .backends import triton_products
+from .backends import triton_gemm
 from .linear import PackedLinear
 
 
@@ -20,7 +20,7 @@ class Int8Linear(PackedLinear):
         return torch.mul(self.codes, self.scales[:, None], out=out)
 
     def multiply(self, x: Tensor) -> Tensor:
-        products = triton_products(x.device)
+        products = triton_gemm(x.device)
         if products and 0 < len(x) <= products.MAX_INT8_ROWS:
             out: Tensor = products.multiply(x, self.codes, self.scales, self.bias)
             return out

@@ -56,7 +56,7 @@ class AttentionLayer:
 
 
 @dataclass
-class Rotation:
+class Rope:
     """Rotary positions, and the RMS norms that some models apply to each head before them. All float32."""
 
     # [row, (cos, sin), rotated pairs]
@@ -76,22 +76,24 @@ class AttentionBackend(Protocol):
     def allocate(self, layer: AttentionLayer, blocks: int) -> None: ...
 
     def attention(
-        self, qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rotation | None
+        self, qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rope | None
     ) -> Tensor:
         """Rotate, store keys and values, and attend. `qkv` is [rows, all heads * head_dim], and is spoilt."""
 
 
-class Backend(AttentionBackend, Protocol):
+class KernelBackend(AttentionBackend, Protocol):
     def activation_type(self, model_type: torch.dtype) -> torch.dtype:
         """The type of the rows that these operations take and give."""
 
-    def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def fused_add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of that. `weight` is float32."""
 
-    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor: ...
+    def act_and_mul(self, gate_and_up: Tensor, activation: Activation) -> Tensor: ...
 
-    def lay_out_low_rank(self, a: Tensor, b: Tensor) -> None:
-        """Arrange the memory of an adapter's [r, in] and [out, r] for `add_low_rank`. Their values stay."""
+    def repack_lora(self, a: Tensor, b: Tensor) -> None:
+        """Arrange the memory of an adapter's [r, in] and [out, r] for `add_lora`. Their values stay."""
 
-    def add_low_rank(self, x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
+    def add_lora(self, x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
         """Add each run's adapter to `out`. `table` is [slot, part, (a, b, rank, first output, outputs)]."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .backends import triton_products
+from .backends import triton_gemm
 from .memory import release_mapped_pages, trim_heap
 from .weight_on_demand import WeightOnDemand
 
@@ -163,7 +163,7 @@ def join_linears(layers: Sequence[nn.Module]) -> Product:
     if len(dense) == len(layers) and len({layer.bias is None for layer in dense}) == 1:
         weight = _share([layer.weight for layer in dense])
         bias = None if dense[0].bias is None else _share([layer.bias for layer in dense])
-        own = triton_products(weight.device) if weight.is_contiguous() else None
+        own = triton_gemm(weight.device) if weight.is_contiguous() else None
         return lambda x: (
             own.multiply(x, weight, None, bias) if own and len(x) == 1 else linear(x, weight, bias)
         )

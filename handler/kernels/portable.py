@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .interface import BLOCK, AttentionLayer, PackedBatch, Rotation
+from .interface import BLOCK, AttentionLayer, PackedBatch, Rope
 
 SHORT_RUN = 1
 TILE_TOKENS = 256
@@ -18,7 +18,7 @@ def allocate(layer: AttentionLayer, blocks: int) -> None:
     layer.keys, layer.values = torch.empty(shape, dtype=layer.dtype, device=layer.device)
 
 
-def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rotation | None) -> Tensor:
+def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rope | None) -> Tensor:
     assert rotation is None, "only transformers' own layers run here, and they rotate"
     heads = qkv.unflatten(1, (-1, layer.head_dim))
     queries, keys, values = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)

@@ -18,11 +18,11 @@ def precompile() -> None:
     PanelMatrix.of_int8(weight, None)(x)
     PanelMatrix.of_int4(weight.gt(0).byte(), torch.ones(32, 1), torch.ones(32, 1), 96, None)(x)
 
-    operations.add_and_norm(x, None, x[0], 1e-6)
-    operations.gate(x, "silu")
+    operations.fused_add_rms_norm(x, None, x[0], 1e-6)
+    operations.act_and_mul(x, "silu")
     SlotLists([np.arange(1)], x.device).attend(x[None], torch.zeros(1, 2, 1, 96), 1, None)
     zero, one_row = torch.zeros(1, dtype=torch.int32), torch.tensor([[0, 0, 1]], dtype=torch.int32)
-    operations.add_low_rank(x, x, torch.zeros(1, 1, 5, dtype=torch.int64), one_row, 1)
+    operations.add_lora(x, x, torch.zeros(1, 1, 5, dtype=torch.int64), one_row, 1)
     for dtype in (torch.float32, torch.bfloat16):
         layer = AttentionLayer(1, 1, 32, 1.0, 0, 0.0, dtype, x.device)
         operations.allocate(layer, 1)

@@ -25,10 +25,10 @@ class Call:
     garden: bool = False
 
 
-class Exchange(ABC):
+class Codec(ABC):
     """One request and its reply in one wire format.
 
-    The constructor reads the body into `instances` and `stream`, or raises BadRequest. An exchange with
+    The constructor reads the body into `instances` and `stream`, or raises BadRequest. An codec with
     no instances is answered at once, by `reply([])`.
     """
 
@@ -68,7 +68,7 @@ class Exchange(ABC):
         return {"error": {"code": error.status, "message": str(error)} | known}
 
 
-class Info(Exchange):
+class Info(Codec):
     """Says what is being served."""
 
     def __init__(self, body: Json, call: Call) -> None:

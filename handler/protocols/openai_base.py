@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ..errors import BadRequest, MarulaError, TooLarge
 from ..messages import Json
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER
-from .base import Call, Exchange
+from .base import Call, Codec
 from .body import MAX_INSTANCES, write_body
 from .predict import MAX_REPEATED_BYTES
 
@@ -47,7 +47,7 @@ def model_names(served: Json) -> list[str]:
     return list(dict.fromkeys([served["model"] or DEFAULT_ADAPTER, *base, *served["adapters"]]))
 
 
-class OpenAiExchange(Exchange):
+class OpenAiCodec(Codec):
     # Values with which a parameter that is not supported asks for nothing. Many clients always send them.
     idle_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Native options that this route sets itself, and the parameter that each comes from.
@@ -124,7 +124,7 @@ class OpenAiExchange(Exchange):
         }
 
 
-class Models(OpenAiExchange):
+class Models(OpenAiCodec):
     _STARTED = int(time.time())
 
     def __init__(self, body: Json, call: Call) -> None:

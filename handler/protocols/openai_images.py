@@ -6,7 +6,7 @@ from pydantic import Field
 
 from ..messages import Json
 from .base import Call
-from .openai_base import Body, OpenAiExchange
+from .openai_base import Body, OpenAiCodec
 
 MAX_IMAGES = 10
 
@@ -20,7 +20,7 @@ class _ImageBody(Body):
     response_format: Literal["b64_json"] = "b64_json"
 
 
-class Images(OpenAiExchange):
+class Images(OpenAiCodec):
     idle_values: ClassVar = {
         "background": ("auto", "opaque"),
         "moderation": ("auto",),

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from ..errors import BadRequest
 from ..messages import Event, Json
 from .base import DONE, Call
-from .openai_base import Body, OpenAiExchange, without_nulls
+from .openai_base import Body, OpenAiCodec, without_nulls
 
 # The task cuts `max_length` to the model's context.
 _WHOLE_CONTEXT = 2**31 - 1
@@ -70,7 +70,7 @@ class _ChatBody(_TextBody):
     top_logprobs: int = 0
 
 
-class _Text(OpenAiExchange):
+class _Text(OpenAiCodec):
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]

@@ -5,14 +5,14 @@ from typing import Any
 
 from ..errors import BadRequest, TooLarge
 from ..messages import Event, Json
-from .base import Call, Exchange
+from .base import Call, Codec
 from .body import MAX_BODY_BYTES, MAX_INSTANCES, write_body
 
 # Every instance gets the parameters, so a small body can stand for a huge one.
 MAX_REPEATED_BYTES = 4 * MAX_BODY_BYTES
 
 
-class Predict(Exchange):
+class Predict(Codec):
     def __init__(self, body: Json, call: Call) -> None:
         self.call = call
         given = _listed_instances(body)

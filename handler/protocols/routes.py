@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..messages import Json
-from .base import Call, Exchange, Info
+from .base import Call, Codec, Info
 from .garden import Garden
 from .openai_base import Models
 from .openai_images import Images
@@ -15,7 +15,7 @@ from .tgi import Tgi
 
 class Route(NamedTuple):
     method: str
-    exchange: type[Exchange]
+    codec: type[Codec]
 
 
 PREDICT_ROUTE = "/predict"
@@ -34,7 +34,7 @@ ROUTES: dict[str, Route] = {
 }
 
 # Every other route is the predict route, where the first of these that recognises the body takes it.
-PREDICT_FORMATS: list[type[Exchange]] = [
+PREDICT_FORMATS: list[type[Codec]] = [
     Chat,
     Images,
     Completions,
@@ -45,16 +45,16 @@ PREDICT_FORMATS: list[type[Exchange]] = [
 ]
 
 
-def format_of_route(route: str) -> type[Exchange]:
+def format_of_route(route: str) -> type[Codec]:
     """The format that words an error when the body is not known."""
-    return ROUTES[route].exchange if route in ROUTES else Predict
+    return ROUTES[route].codec if route in ROUTES else Predict
 
 
 def takes_body(route: str) -> bool:
     return route not in ROUTES or ROUTES[route].method == "POST"
 
 
-def format_of(body: Json, call: Call) -> type[Exchange]:
+def format_of(body: Json, call: Call) -> type[Codec]:
     if call.route in ROUTES:
-        return ROUTES[call.route].exchange
+        return ROUTES[call.route].codec
     return next(each for each in PREDICT_FORMATS if each.recognises(body, call))

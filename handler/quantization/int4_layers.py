@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.backends import triton_products
+from ..kernels.backends import triton_gemm
 from ..kernels.linear import PackedLinear, PanelLinear
 from .int4 import Int4Weights, split_nibbles
 
@@ -96,7 +96,7 @@ class TensorCoreLinear(DequantizingLinear):
     def __init__(self, weights: Int4Weights, like: Tensor) -> None:
         super().__init__(weights, like)
         # The kernel's time grows with the rows, so beyond these it is faster to dequantize.
-        self.max_rows = 24 if triton_products(like.device) else 256
+        self.max_rows = 24 if triton_gemm(like.device) else 256
         # The kernel computes (code - 8) * scale + offset, in bfloat16 only.
         scales = weights.scales.float()
         pairs = torch.stack((scales.T, ((8 - weights.zeros.float()) * scales).T), dim=-1)
@@ -114,7 +114,7 @@ class TensorCoreLinear(DequantizingLinear):
         return codes.permute(0, 2, 1, 4, 6, 3, 5).reshape(self.out_features, self.in_features)
 
     def dense_weight(self) -> Tensor:
-        if not (products := triton_products(self.packed.device)):
+        if not (products := triton_gemm(self.packed.device)):
             return super().dense_weight()
         dense: Tensor = products.unpack_int4(
             self.packed, self.scales, self.zeros, self.group_size, self.weight.dtype

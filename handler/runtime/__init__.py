@@ -72,7 +72,7 @@ class Runtime:
         return {
             "running": self._admission.running,
             "waiting": self._admission.waiting,
-            "adapters_loaded": len(self._adapters) + len(self._admission.shelf),
+            "adapters_loaded": len(self._adapters) + len(self._admission.adapter_lru),
             "memory": memory_in_use(self.device),
         } | self.task.stats()
 

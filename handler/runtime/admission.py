@@ -7,7 +7,7 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..adapters.lru import Shelf
+from ..adapters.lru import AdapterLru
 from ..adapters.root import AdapterRoot, Lookup, Version
 from ..failures import explain
 from ..messages import Event
@@ -43,7 +43,7 @@ class Admission:
     def __init__(self, task: Task, root: AdapterRoot | None, max_loaded_adapters: int) -> None:
         self.requests: dict[str, Progress] = {}
         self.running = self.waiting = 0
-        self.shelf = Shelf(max_loaded_adapters, task.load_adapter, task.unload_adapter)
+        self.adapter_lru = AdapterLru(max_loaded_adapters, task.load_adapter, task.unload_adapter)
         self._task, self._root = task, root
         self._versions: dict[Job, Version] = {}
         self._fetches: list[futures.Future[Version]] = []
@@ -69,7 +69,7 @@ class Admission:
         if not self.running:
             futures.wait(self._fetches, _IDLE_SECONDS, futures.FIRST_COMPLETED)
         self._fetches = []
-        self.shelf.begin_round()
+        self.adapter_lru.begin_round()
         # One request never takes every place, so a small one starts at once beside a huge one.
         share = capacity - capacity // 8
         turns = [
@@ -139,7 +139,7 @@ class Admission:
         if isinstance(found, Lookup):
             self._fetches.append(found.future)
             return None
-        if name := self.shelf.take(found):
+        if name := self.adapter_lru.take(found):
             self._versions[job] = found
         return name
 
@@ -149,4 +149,4 @@ class Admission:
 
     def _release_adapter(self, job: Job) -> None:
         if version := self._versions.pop(job, None):
-            self.shelf.release(version)
+            self.adapter_lru.release(version)

@@ -13,7 +13,7 @@ import aiohttp
 from ..errors import MarulaError, Unavailable
 from ..messages import Json
 from ..torchserve.launcher import TorchServe
-from ..worker.frames import ABORT, READ_SIZE, STATS, Order, Piece, Unpacker, pack
+from ..worker.frames import ABORT, READ_SIZE, STATS, ResponseChunk, Unpacker, WorkerRequest, pack
 from ..worker.process import WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ class Inbox:
 
     def __init__(self) -> None:
         self.complete = False
-        self._pieces: list[Piece] = []
+        self._pieces: list[ResponseChunk] = []
         self._error: MarulaError | None = None
         self._news = asyncio.Event()
 
-    def put(self, piece: Piece) -> None:
+    def put(self, piece: ResponseChunk) -> None:
         self._pieces.append(piece)
         self.complete = piece.last
         self._news.set()
@@ -39,7 +39,7 @@ class Inbox:
         self._error = error
         self._news.set()
 
-    async def next(self) -> Piece:
+    async def next(self) -> ResponseChunk:
         """All that has come, as one piece, so that a gateway which falls behind writes less often."""
         while not self._pieces:
             if self._error:
@@ -78,7 +78,7 @@ class Backend:
         request_id = uuid.uuid4().hex
         inbox = self._inboxes[request_id] = Inbox()
         taken = asyncio.Event()
-        self._start(self._send(Order(request_id, route, body), taken))
+        self._start(self._send(WorkerRequest(request_id, route, body), taken))
         try:
             yield inbox
         finally:
@@ -120,7 +120,7 @@ class Backend:
             self._writer.close()
         await asyncio.to_thread(self.process.stop)
 
-    async def _send(self, order: Order, taken: asyncio.Event) -> None:
+    async def _send(self, order: WorkerRequest, taken: asyncio.Event) -> None:
         """Set `taken` once no later order can overtake this one."""
         assert self._writer
         self._writer.write(pack(order))
@@ -128,13 +128,13 @@ class Backend:
 
     async def _abort(self, request_id: str, taken: asyncio.Event) -> None:
         await taken.wait()
-        await self._send(Order(request_id, ABORT), asyncio.Event())
+        await self._send(WorkerRequest(request_id, ABORT), asyncio.Event())
 
     async def _sort(self, source: asyncio.StreamReader | aiohttp.StreamReader) -> None:
         unpacker = Unpacker()
         while data := await source.read(READ_SIZE):
             for frame in unpacker.feed(data):
-                piece = Piece(*frame)
+                piece = ResponseChunk(*frame)
                 if inbox := self._inboxes.get(piece.id):
                     inbox.put(piece)
 
@@ -179,7 +179,7 @@ class TorchServeBackend(Backend):
         await super().close()
         await self._session.close()
 
-    async def _send(self, order: Order, taken: asyncio.Event) -> None:
+    async def _send(self, order: WorkerRequest, taken: asyncio.Event) -> None:
         payload = aiohttp.BytesPayload(pack(order))
         async with self._session.post(
             self.process.url, data=payload, headers=self.process.headers

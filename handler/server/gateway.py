@@ -21,7 +21,7 @@ from ..protocols.body import MAX_BODY_BYTES, check_body_size, write_body
 from ..protocols.garden import GARDEN_ROUTE
 from ..protocols.routes import PREDICT_ROUTE, ROUTES, format_of_route
 from ..settings import Settings
-from ..worker.frames import READ_SIZE, Piece
+from ..worker.frames import READ_SIZE, ResponseChunk
 from .backend import Backend, Inbox
 from .guard import Guard
 from .metrics import Metrics
@@ -169,7 +169,7 @@ class Gateway:
             raise BadRequest("the body is cut short, or not encoded as its headers say") from None
         return bytes(body)
 
-    async def _respond(self, request: web.Request, piece: Piece, inbox: Inbox) -> web.StreamResponse:
+    async def _respond(self, request: web.Request, piece: ResponseChunk, inbox: Inbox) -> web.StreamResponse:
         headers = {"Content-Type": f"{piece.content_type}; charset=utf-8"}
         if piece.streamed:
             headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

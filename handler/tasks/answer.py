@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from ..engine.sampling import Choice
+from ..engine.sampling import SampledToken
 from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
 from ..text.detokenizer import Detokenizer, StopStrings
@@ -38,7 +38,7 @@ class Answer:
         self.completion_tokens = 0
         self.finished = False
 
-    def extend(self, job: Job, choices: Iterable[Choice]) -> Event | None:
+    def extend(self, job: Job, choices: Iterable[SampledToken]) -> Event | None:
         """Take tokens until the answer is finished. Gives an event if there is anything to tell."""
         told_pieces, told_logprobs = len(self._pieces), len(self._logprobs)
         reason = None
@@ -60,7 +60,7 @@ class Answer:
             return job.event({"text": text, "logprobs": logprobs} if logprobs else {"text": text}, result)
         return job.event(result=result) if result else None
 
-    def _take(self, choice: Choice, token: int, eager: bool) -> str | None:
+    def _take(self, choice: SampledToken, token: int, eager: bool) -> str | None:
         """The finish reason, if this token ends the answer."""
         self.completion_tokens += 1
         if choice.logprob is not None:

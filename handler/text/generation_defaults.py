@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from ..engine.sampling import Processor, Sampling
+from ..engine.sampling import Processor, SamplingParams
 from ..errors import ModelError
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class GenerationDefaults:
         own = self.config.stop_strings or []
         return options.stop + ([own] if isinstance(own, str) else list(own))
 
-    def sampling(self, options: "DecodingOptions", processors: list[Processor]) -> Sampling:
+    def sampling(self, options: "DecodingOptions", processors: list[Processor]) -> SamplingParams:
         """A request that sets a filter wants sampling, even from a model that is greedy by default."""
         config = self.config
         samples = config.do_sample or (options.top_p or 1) < 1 or (options.top_k or 0) > 0 or options.min_p
@@ -61,7 +61,7 @@ class GenerationDefaults:
                 each for each in (getattr(options, name), getattr(config, name), neutral) if each is not None
             )
 
-        return Sampling(
+        return SamplingParams(
             temperature=chosen("temperature", 1) if samples else options.temperature or 0,
             top_p=chosen("top_p", 1),
             top_k=max(0, chosen("top_k", _USUAL_TOP_K if config.do_sample else 0)),

@@ -19,7 +19,7 @@ from ..errors import BadRequest
 from ..protocols.body import write_body
 from ..protocols.routes import INFO_ROUTE, format_of_route, takes_body
 from ..settings import load_settings
-from ..worker.frames import ABORT, Order, Piece, Unpacker, pack
+from ..worker.frames import ABORT, ResponseChunk, Unpacker, WorkerRequest, pack
 from ..worker.process import LINK_VARIABLE
 from ..worker.service import Service
 from ..worker.startup import Link, load_service
@@ -44,7 +44,7 @@ class _Response:
     started: bool = False
     complete: bool = False
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: ResponseChunk) -> None:
         self.unsent += piece.data
         self.status, self.content_type, self.complete = piece.status, piece.content_type, piece.last
 
@@ -78,7 +78,7 @@ class MarulaHandler(BaseHandler):
         ids = [context.request_ids[index] for index in range(len(data))]
         for left in self._responses.keys() - set(ids):
             del self._responses[left]
-            self.service.take(Order(left, ABORT))
+            self.service.take(WorkerRequest(left, ABORT))
         new = {index: request_id for index, request_id in enumerate(ids) if request_id not in self._responses}
         for index, request_id in new.items():
             self._responses[request_id] = _Response()
@@ -97,21 +97,21 @@ class MarulaHandler(BaseHandler):
             response.complete = True
         response.content_type = "application/octet-stream"
         for frame in Unpacker().feed(body):
-            self._deliver(self.service.take(Order(*frame)))
+            self._deliver(self.service.take(WorkerRequest(*frame)))
 
     def _take_request(self, request_id: str, route: str, fields: dict[str, Any]) -> None:
         body = fields.get("body", fields.get("data"))
         if takes_body(route) and fields.keys().isdisjoint(("body", "data")):
             error = BadRequest("TorchServe read the body as a form; send Content-Type: application/json")
             refusal = write_body(format_of_route(route).error_body(error))
-            self._deliver([Piece(request_id, error.status, False, True, refusal)])
+            self._deliver([ResponseChunk(request_id, error.status, False, True, refusal)])
             return
         if not isinstance(body, bytes | bytearray):
             # TorchServe has decoded it, by its Content-Type.
             body = (body if isinstance(body, str) else json.dumps(body)).encode(errors="surrogatepass")
-        self._deliver(self.service.take(Order(request_id, route, bytes(body))))
+        self._deliver(self.service.take(WorkerRequest(request_id, route, bytes(body))))
 
-    def _deliver(self, pieces: list[Piece]) -> None:
+    def _deliver(self, pieces: list[ResponseChunk]) -> None:
         for piece in pieces:
             if self._carrier:
                 self._carrier.unsent += pack(piece)

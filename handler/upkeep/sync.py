@@ -36,7 +36,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SyncPlan:
     required: int
     cached: int
     missing: int
@@ -121,7 +121,7 @@ def plan(
     free: int,
     reserve: int,
     max_size: int | None,
-) -> Plan:
+) -> SyncPlan:
     """`used` is what the whole cache takes of the disk, and `free` is what is left there."""
     blobs = {blob: size for model in wanted for blob, size in model.blobs.items()}
     required = sum(blobs.values())
@@ -145,10 +145,10 @@ def plan(
     if shortfall:
         evictions, frees = [], 0
     cached = required - missing
-    return Plan(required, cached, missing, max(used - cached, 0), free, evictions, frees, shortfall)
+    return SyncPlan(required, cached, missing, max(used - cached, 0), free, evictions, frees, shortfall)
 
 
-def apply(models: Mapping[HubSource, Wanted], approved: Plan, cache_dir: Path) -> list[Item]:
+def apply(models: Mapping[HubSource, Wanted], approved: SyncPlan, cache_dir: Path) -> list[Item]:
     """Evict, then download. Returns the items that were evicted."""
     if approved.evictions:
         # Once a new snapshot links to the files that it shares with an old one, they outlive that one.

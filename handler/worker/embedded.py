@@ -4,7 +4,7 @@ import contextlib
 import selectors
 import socket
 
-from .frames import READ_SIZE, Frame, Order, Piece, Unpacker, pack
+from .frames import READ_SIZE, Frame, ResponseChunk, Unpacker, WorkerRequest, pack
 from .service import Service
 from .startup import Link
 
@@ -15,7 +15,7 @@ def serve(service: Service, gateway: socket.socket) -> None:
     selector = selectors.DefaultSelector()
     selector.register(gateway, selectors.EVENT_READ)
 
-    def send(pieces: list[Piece]) -> None:
+    def send(pieces: list[ResponseChunk]) -> None:
         if pieces:
             gateway.sendall(b"".join(map(pack, pieces)))
 
@@ -26,7 +26,7 @@ def serve(service: Service, gateway: socket.socket) -> None:
                 return
             frames += unpacker.feed(data)
         for frame in frames:
-            send(service.take(Order(*frame)))
+            send(service.take(WorkerRequest(*frame)))
         send(service.step())
 
 

@@ -14,7 +14,7 @@ _SIZES = struct.Struct("!II")
 Frame = tuple[Any, ...]
 
 
-class Order(NamedTuple):
+class WorkerRequest(NamedTuple):
     """A request on its way to the worker."""
 
     id: str
@@ -22,7 +22,7 @@ class Order(NamedTuple):
     body: bytes = b""
 
 
-class Piece(NamedTuple):
+class ResponseChunk(NamedTuple):
     """A whole plain reply, or some whole events of a streamed one."""
 
     id: str

@@ -3,20 +3,20 @@
 from ..errors import MarulaError, TooLarge
 from ..failures import explain
 from ..messages import Event, Json
-from ..protocols.base import Exchange, server_sent_events
+from ..protocols.base import Codec, server_sent_events
 from ..protocols.body import MAX_REPLY_BYTES, write_body
-from .frames import Piece
+from .frames import ResponseChunk
 
 
 class Reply:
     """Nothing here raises: a failure becomes the reply's last piece."""
 
-    def __init__(self, request_id: str, exchange: Exchange) -> None:
+    def __init__(self, request_id: str, codec: Codec) -> None:
         self.unsent: list[Json | str] = []
         # Until a stream's first event has gone out, a failure can still have its own status.
         self.started = False
         self.over = False
-        self._id, self._exchange = request_id, exchange
+        self._id, self._codec = request_id, codec
         self._results: dict[int, Json] = {}
         self._size = 0
         self._error: MarulaError | None = None
@@ -29,12 +29,12 @@ class Reply:
                 raise event.error
             if event.result is not None:
                 self._keep(event.index, event.result)
-            if self._exchange.stream:
-                self.unsent += self._exchange.chunks(event)
+            if self._codec.stream:
+                self.unsent += self._codec.chunks(event)
         except Exception as cause:
             self._error, self.over = explain(cause, "writing a reply"), True
 
-    def piece(self) -> Piece:
+    def piece(self) -> ResponseChunk:
         """All that is new."""
         unsent, self.unsent = self.unsent, []
         try:
@@ -49,24 +49,24 @@ class Reply:
                 f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB; ask for less at a time"
             )
         self._results[index] = result
-        self.over = len(self._results) == len(self._exchange.instances)
+        self.over = len(self._results) == len(self._codec.instances)
 
-    def _success(self, chunks: list[Json | str]) -> Piece:
+    def _success(self, chunks: list[Json | str]) -> ResponseChunk:
         if self.over:
             results = [self._results[index] for index in range(len(self._results))]
-            if not self._exchange.stream:
-                return plain(self._id, 200, self._exchange.reply(results))
-            chunks += self._exchange.last_chunks(results)
+            if not self._codec.stream:
+                return plain(self._id, 200, self._codec.reply(results))
+            chunks += self._codec.last_chunks(results)
         data = server_sent_events(chunks)
         self.started = True
-        return Piece(self._id, 200, True, self.over, data)
+        return ResponseChunk(self._id, 200, True, self.over, data)
 
-    def _failure(self, error: MarulaError, chunks: list[Json | str]) -> Piece:
-        body = self._exchange.error_body(self._exchange.explain(error))
+    def _failure(self, error: MarulaError, chunks: list[Json | str]) -> ResponseChunk:
+        body = self._codec.error_body(self._codec.explain(error))
         if self.started:
-            return Piece(self._id, error.status, True, True, server_sent_events([*chunks, body]))
+            return ResponseChunk(self._id, error.status, True, True, server_sent_events([*chunks, body]))
         return plain(self._id, error.status, body)
 
 
-def plain(request_id: str, status: int, body: object) -> Piece:
-    return Piece(request_id, status, False, True, write_body(body))
+def plain(request_id: str, status: int, body: object) -> ResponseChunk:
+    return ResponseChunk(request_id, status, False, True, write_body(body))

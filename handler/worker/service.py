@@ -12,7 +12,7 @@ from ..protocols.body import read_body
 from ..protocols.routes import format_of, format_of_route, takes_body
 from ..runtime import READING_SECONDS, Runtime
 from ..settings import GARDEN_TASKS
-from .frames import ABORT, STATS, Order, Piece
+from .frames import ABORT, STATS, ResponseChunk, WorkerRequest
 from .reply import Reply, plain
 
 log = logging.getLogger(__name__)
@@ -43,30 +43,30 @@ class Service:
     def describe(self) -> Json:
         return self._runtime.describe()
 
-    def take(self, order: Order) -> list[Piece]:
+    def take(self, order: WorkerRequest) -> list[ResponseChunk]:
         """Start or stop a request. Refusals, and answers that need no model, come back at once."""
         if order.route == ABORT:
             self._drop(order.id)
             return []
-        wire_format, exchange = format_of_route(order.route), None
+        wire_format, codec = format_of_route(order.route), None
         try:
             if order.route == STATS:
                 return [plain(order.id, 200, self._runtime.stats())]
             body = read_body(order.body) if takes_body(order.route) else {}
             call = Call(order.id, order.route, self.describe(), self._runtime.settings.task in GARDEN_TASKS)
             wire_format = format_of(body, call)
-            exchange = wire_format(body, call)
-            if not exchange.instances:
-                return [plain(order.id, 200, exchange.reply([]))]
-            self._runtime.submit(Request(order.id, exchange.instances, exchange.stream), READING_SECONDS)
+            codec = wire_format(body, call)
+            if not codec.instances:
+                return [plain(order.id, 200, codec.reply([]))]
+            self._runtime.submit(Request(order.id, codec.instances, codec.stream), READING_SECONDS)
         except Exception as cause:
             error = explain(cause, "reading a request")
-            error = exchange.explain(error) if exchange else error
+            error = codec.explain(error) if codec else error
             return [plain(order.id, error.status, wire_format.error_body(error))]
-        self._replies[order.id] = Reply(order.id, exchange)
+        self._replies[order.id] = Reply(order.id, codec)
         return []
 
-    def step(self) -> list[Piece]:
+    def step(self) -> list[ResponseChunk]:
         """Run one step of the model. A reply's first and last pieces are never held back."""
         for event in self._events():
             self._replies[event.request_id].take(event)

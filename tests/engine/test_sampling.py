@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from marula.engine import sampling
-from marula.engine.sampling import Draw, Sampling, sample
+from marula.engine.sampling import Draw, SamplingParams, sample
 
 HISTORY = [3, 5, 5, 9, 9, 9]
 
@@ -38,11 +38,12 @@ def reference_distribution(logits, options):
 def test_frequencies_match(options, varied):
     count, logits = 4000, torch.randn(30, generator=torch.Generator().manual_seed(0)) * 1.5
     if varied == "seed":
-        draws = [Draw(Sampling(**options, seed=seed), HISTORY, 2) for seed in range(count)]
+        draws = [Draw(SamplingParams(**options, seed=seed), HISTORY, 2) for seed in range(count)]
     else:
-        draws = [Draw(Sampling(**options), HISTORY + [9] * (extra % 500), 2) for extra in range(count)]
+        draws = [Draw(SamplingParams(**options), HISTORY + [9] * (extra % 500), 2) for extra in range(count)]
         draws = [
-            each._replace(sampling=Sampling(**options, seed=row // 500)) for row, each in enumerate(draws)
+            each._replace(sampling=SamplingParams(**options, seed=row // 500))
+            for row, each in enumerate(draws)
         ]
     tokens = torch.tensor([choice.token for choice in sample(logits.expand(count, -1), draws)])
     expected, seen = reference_distribution(logits, options), tokens.bincount(minlength=30) / count
@@ -51,7 +52,7 @@ def test_frequencies_match(options, varied):
 
 
 samplings = st.builds(
-    Sampling,
+    SamplingParams,
     temperature=st.sampled_from([0, 1e-30, 0.5, 1, 1e300]),
     top_p=st.sampled_from([1, 0.99, 0.5, 1e-9]),
     top_k=st.sampled_from([0, 1, 40, 10**30]),
@@ -74,7 +75,7 @@ def test_a_row_does_not_depend_on_its_company(rows, seed):
 def test_a_nucleus_wider_than_the_candidates_gives_the_same_tokens(monkeypatch):
     logits, draws = (
         torch.randn(50, 200),
-        [Draw(Sampling(1, top_p=0.9, seed=n), HISTORY, 2) for n in range(50)],
+        [Draw(SamplingParams(1, top_p=0.9, seed=n), HISTORY, 2) for n in range(50)],
     )
     whole = sample(logits, draws)
     monkeypatch.setattr(sampling, "_LIKELY_NUCLEUS", 8)
@@ -82,13 +83,15 @@ def test_a_nucleus_wider_than_the_candidates_gives_the_same_tokens(monkeypatch):
 
 
 def test_presence_and_frequency_count_only_the_answer():
-    options = Sampling(presence_penalty=0.5, frequency_penalty=0.25)
+    options = SamplingParams(presence_penalty=0.5, frequency_penalty=0.25)
     scores = sampling.shape_scores(torch.zeros(1, 10), [Draw(options, HISTORY, 2)])
     assert scores[0, [3, 5, 9]].tolist() == [0, -0.75, -1.25]
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@pytest.mark.parametrize("options", [Sampling(), Sampling(1), Sampling(1, top_p=0.5, logprobs=2)])
+@pytest.mark.parametrize(
+    "options", [SamplingParams(), SamplingParams(1), SamplingParams(1, top_p=0.5, logprobs=2)]
+)
 def test_logits_that_are_not_finite_give_no_token(poison, options):
     logits = torch.randn(2, 2000)
     logits[0, 7] = poison
@@ -101,7 +104,8 @@ def test_logits_that_are_not_finite_give_no_token(poison, options):
 def test_a_row_sees_only_its_own_vocabulary():
     bias = transformers.SequenceBiasLogitsProcessor([[[3], 1.0]])
     draws = [
-        Draw(Sampling(1, seed=n, logprobs=1, processors=(bias,), vocabulary=10), HISTORY, 2) for n in range(9)
+        Draw(SamplingParams(1, seed=n, logprobs=1, processors=(bias,), vocabulary=10), HISTORY, 2)
+        for n in range(9)
     ]
     logits = torch.randn(9, 16)
     assert [each.token for each in sample(logits[:, :10], draws)] == [

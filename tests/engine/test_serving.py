@@ -215,7 +215,7 @@ def test_logits_that_are_not_finite_fail_their_request_alone(tiny_llama, tmp_pat
     assert events["sound"].result["text"] == expected[0]
 
 
-@pytest.mark.parametrize("kernel", ["gate", "attention"])
+@pytest.mark.parametrize("kernel", ["act_and_mul", "attention"])
 def test_a_wrong_kernel_is_caught_at_start_up(kernel, tiny_llama, expected, monkeypatch, caplog):
     right = getattr(operations, kernel)
     monkeypatch.setattr(operations, kernel, lambda *args: right(*args) * 1.05)
@@ -230,7 +230,7 @@ def test_running_a_step_ahead_changes_no_answer(tiny_llama, expected):
     """A GPU's next step is launched before stops are seen. The cache is so small that blocks are reused."""
     runtime = runtime_for(tiny_llama, kv_cache_size=2**18)
     engine = runtime.task.engine
-    engine._sizes = dataclasses.replace(engine._sizes, runs_ahead=True)
+    engine._sizes = dataclasses.replace(engine._sizes, overlap_scheduling=True)
     stops = [text[8:12] or "never" for text in expected]
     instances = [{"prompt": p, "max_tokens": 40, "stop": s} for p, s in zip(PROMPTS, stops, strict=True)]
     assert [each["text"] for each in runtime.predict(instances)] == [

@@ -4,9 +4,9 @@ import random
 import torch
 
 from marula.engine.batching import HostBatch
-from marula.engine.sampling import Sampling
+from marula.engine.sampling import SamplingParams
 from marula.engine.sequence import Chunk, Sequence
-from marula.kernels.interface import BLOCK, AttentionLayer, Rotation
+from marula.kernels.interface import BLOCK, AttentionLayer, Rope
 
 
 def textbook(qkv, layer, angles, norms):
@@ -59,7 +59,7 @@ def check_attention(backend, dtype, device, seed, rotates=True, longest=150, sha
     inputs, outputs = {}, {}
     for length in lengths:
         sequence = Sequence(
-            [0] * length, 1, Sampling(), blocks=[blocks.pop() for _ in range(-(-length // BLOCK))]
+            [0] * length, 1, SamplingParams(), blocks=[blocks.pop() for _ in range(-(-length // BLOCK))]
         )
         inputs[sequence] = torch.randn(length, (layer.heads + 2 * kv_heads) * head_dim).to(dtype)
         outputs[sequence] = []
@@ -72,7 +72,7 @@ def check_attention(backend, dtype, device, seed, rotates=True, longest=150, sha
         rotation = None
         if angles is not None:
             weights = [each.to(device) for each in norms] or [None, None]
-            rotation = Rotation(angles.to(device)[batch.positions], *weights, 1e-6)
+            rotation = Rope(angles.to(device)[batch.positions], *weights, 1e-6)
         out = backend.attention(qkv.to(device, row_type), layer, batch, rotation).cpu()
         for chunk, rows in zip(chunks, out.split([each.count for each in chunks]), strict=True):
             outputs[chunk.sequence].append(rows)

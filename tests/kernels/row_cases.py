@@ -11,24 +11,26 @@ def check_norm(backend, dtype, device):
     residual, update = torch.randn(2, 5, 100, device=device).to(dtype)
     weight, total = torch.randn(100, device=device), residual.double() + update
     assert_near(
-        backend.add_and_norm(residual, update, weight, 0.1),
+        backend.fused_add_rms_norm(residual, update, weight, 0.1),
         torch.rms_norm(total, [100], weight.double(), 0.1),
     )
     assert_near(residual, total)
     assert_near(
-        backend.add_and_norm(residual, None, weight, 0.0), torch.rms_norm(total, [100], weight.double(), 0)
+        backend.fused_add_rms_norm(residual, None, weight, 0.0),
+        torch.rms_norm(total, [100], weight.double(), 0),
     )
 
 
-def check_gate(backend, dtype, device):
+def check_act_and_mul(backend, dtype, device):
     both = (
         torch.randn(3, 2 * 1100, device=device) * torch.logspace(-1, 2, 3, device=device)[:, None] / 2
     ).to(dtype)
     gates, ups = both.double().chunk(2, 1)
     for row in range(3):
-        assert_near(backend.gate(both, "silu")[row], (functional.silu(gates) * ups)[row])
+        assert_near(backend.act_and_mul(both, "silu")[row], (functional.silu(gates) * ups)[row])
         assert_near(
-            backend.gate(both, "gelu_tanh")[row], (functional.gelu(gates, approximate="tanh") * ups)[row]
+            backend.act_and_mul(both, "gelu_tanh")[row],
+            (functional.gelu(gates, approximate="tanh") * ups)[row],
         )
 
 
@@ -46,11 +48,11 @@ def check_low_rank(backend, dtype, device):
             a, b = (
                 torch.randn(shape, device=device).to(dtype) / 4 for shape in ((rank, inputs), (width, rank))
             )
-            backend.lay_out_low_rank(a, b)
+            backend.repack_lora(a, b)
             kept.append((a, b))
             table[slot, part] = torch.tensor([a.data_ptr(), b.data_ptr(), rank, first, width])
             for row, count in [(row, count) for owner, row, count in runs if owner == slot]:
                 rows = slice(row, row + count)
                 expected[rows, first : first + width] += x[rows].double() @ a.double().T @ b.double().T
-    backend.add_low_rank(x, out, table.to(device), torch.tensor(runs, dtype=torch.int32, device=device), 40)
+    backend.add_lora(x, out, table.to(device), torch.tensor(runs, dtype=torch.int32, device=device), 40)
     assert_near(out, expected)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.attention_cases import check_attention
-from tests.kernels.row_cases import assert_near, check_gate, check_low_rank, check_norm
+from tests.kernels.row_cases import assert_near, check_act_and_mul, check_low_rank, check_norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter has no bfloat16.
@@ -35,7 +35,7 @@ def test_attention_over_a_split_context(backend, dtype):
 
 def test_rows(backend, dtype):
     check_norm(backend, dtype, DEVICE)
-    check_gate(backend, dtype, DEVICE)
+    check_act_and_mul(backend, dtype, DEVICE)
 
 
 def test_low_rank(backend, dtype):

@@ -17,7 +17,7 @@ from marula.runtime import Runtime
 from marula.settings import Settings
 from marula.worker import reply as reply_module
 from marula.worker import service as service_module
-from marula.worker.frames import ABORT, Order, Unpacker, pack
+from marula.worker.frames import ABORT, Unpacker, WorkerRequest, pack
 from marula.worker.service import Service
 from tests import tiny
 from tests.servers import ask, parse_events
@@ -121,7 +121,7 @@ def test_held_back_deltas_arrive_together_and_before_an_error(service, runtime, 
     steps = [[Event("x", 0, {"text": text})] for text in ("a", "\u2028", "c")]
     steps.append([Event("x", 0, error=MarulaError("it broke"))])
     monkeypatch.setattr(runtime, "step", iter(steps).__next__)
-    service.take(Order("x", "/predict", b'{"instances": [{"prompt": "a", "stream": true}]}'))
+    service.take(WorkerRequest("x", "/predict", b'{"instances": [{"prompt": "a", "stream": true}]}'))
     (first,), [], [], (last,) = (service.step() for _ in steps)
     *deltas, failure = parse_events((first.data + last.data).splitlines())
     assert [event["delta"]["text"] for event in deltas] == ["a", "\u2028", "c"]
@@ -130,9 +130,9 @@ def test_held_back_deltas_arrive_together_and_before_an_error(service, runtime, 
 
 def test_an_aborted_request_sends_nothing_more(service, runtime):
     body = {"instances": ["a"], "parameters": {"max_tokens": 99, "ignore_eos": True, "stream": True}}
-    assert service.take(Order("x", "/predict", json.dumps(body).encode())) == []
+    assert service.take(WorkerRequest("x", "/predict", json.dumps(body).encode())) == []
     service.step()
-    service.take(Order("x", ABORT))
+    service.take(WorkerRequest("x", ABORT))
     assert (service.busy, runtime.busy, service.step()) == (False, False, [])
 
 
@@ -170,9 +170,9 @@ def test_garden_defaults_hold_for_each_instance_apart(service):
     ],
 )
 def test_garden_answers_other_tasks_with_the_bare_value(task, result, prediction):
-    exchange = Garden({"instances": ["a"]}, Call("id", GARDEN_ROUTE, {"task": task, "options": ["prompt"]}))
-    assert exchange.instances == [{"prompt": "a"}]
-    assert exchange.reply([result]) == {"predictions": [prediction]}
+    codec = Garden({"instances": ["a"]}, Call("id", GARDEN_ROUTE, {"task": task, "options": ["prompt"]}))
+    assert codec.instances == [{"prompt": "a"}]
+    assert codec.reply([result]) == {"predictions": [prediction]}
 
 
 @settings(max_examples=400)

@@ -20,7 +20,7 @@ _TINY = np.float32(1e-30)
 
 
 @functools.cache
-def product_kernel(layout: int) -> Callable[..., None]:
+def gemm_kernel(layout: int) -> Callable[..., None]:
     """Each panel starts with PANEL float32 biases, and its weights follow."""
     step_bytes = STEP_BYTES[layout]
 

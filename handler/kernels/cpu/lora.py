@@ -49,7 +49,7 @@ def _add_runs(counter: Any, x: Any, out: Any, table: Any, runs: Any, max_rank: i
 
 
 @kernel
-def add_low_rank(x: Any, out: Any, table: Any, runs: Any, max_rank: int, threads: int) -> None:
+def add_lora(x: Any, out: Any, table: Any, runs: Any, max_rank: int, threads: int) -> None:
     """`x` and `out` are (address, row bytes), `table` is (address, parts), `runs` is (address, count)."""
     counter = np.zeros(1, np.int64)
     for _ in prange(threads):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..memory import reserve
-from .gemm import product_kernel, quantize_inputs, round_inputs
+from .gemm import gemm_kernel, quantize_inputs, round_inputs
 from .target import HAS_BFLOAT16_DOT, HAS_FLOAT16_LOADS, LANES, PANEL, thread_count
 from .tile import BFLOAT16_PAIRS, BFLOAT16_SPLIT, FLOAT16, FLOAT32, INT4, INT8, STEP_DEPTH, ZERO_POINT_MASK
 
@@ -125,7 +125,7 @@ class PanelMatrix:
             x, stride = self._as_inputs(x, rows, width)
             steps = self.group // STEP_DEPTH[self.layout]
             weights = (self.panels.data_ptr(), panel_bytes, panels, steps, self.groups)
-            product_kernel(self.layout)(x.data_ptr(), stride, rows, *weights, out.data_ptr(), threads)
+            gemm_kernel(self.layout)(x.data_ptr(), stride, rows, *weights, out.data_ptr(), threads)
         return out if panels * PANEL == self.out_features else out[:, : self.out_features].contiguous()
 
     def _as_inputs(self, x: Tensor, rows: int, width: int) -> tuple[Tensor, int]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, PackedBatch, Rotation
+from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, PackedBatch, Rope
 from ..memory import reserve
 from . import lora, rows
 from .attention import attention_kernel
@@ -38,7 +38,7 @@ def allocate(layer: AttentionLayer, blocks: int) -> None:
     layer.values = reserve((blocks, layer.kv_heads, BLOCK, _value_dim(layer)), _cache_type(layer))
 
 
-def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rotation | None) -> Tensor:
+def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rope | None) -> Tensor:
     qkv = qkv.float()
     count, item_bytes = qkv.shape[0], layer.keys.element_size()
     out = torch.empty(count, layer.heads * layer.head_dim, dtype=torch.float32)
@@ -66,31 +66,31 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: 
     return out
 
 
-def add_and_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def fused_add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     thread_count()
     out = torch.empty_like(residual)
-    rows.add_and_norm(
+    rows.fused_add_rms_norm(
         residual.data_ptr(), _address(update), weight.data_ptr(), out.data_ptr(), *out.shape, eps
     )
     return out
 
 
-def gate(gate_and_up: Tensor, activation: Activation) -> Tensor:
+def act_and_mul(gate_and_up: Tensor, activation: Activation) -> Tensor:
     count, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
     out = torch.empty(count, width, dtype=torch.float32)
-    rows.gate(gate_and_up.data_ptr(), out.data_ptr(), count, width, *ACTIVATION_TERMS[activation])
+    rows.act_and_mul(gate_and_up.data_ptr(), out.data_ptr(), count, width, *ACTIVATION_TERMS[activation])
     return out
 
 
-def lay_out_low_rank(a: Tensor, b: Tensor) -> None:
+def repack_lora(a: Tensor, b: Tensor) -> None:
     # One buffer with room to spare, because a tile reads a whole panel, past the end of `a`.
     memory = torch.zeros(a.numel() + b.numel() + PANEL, dtype=torch.float32)
     for matrix, place in zip((a, b), memory.split([a.numel(), b.numel(), PANEL]), strict=False):
         matrix.data = place.view(matrix.shape[::-1]).T.copy_(matrix)
 
 
-def add_low_rank(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
-    lora.add_low_rank(
+def add_lora(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
+    lora.add_lora(
         (x.data_ptr(), 4 * x.shape[1]),
         (out.data_ptr(), 4 * out.shape[1]),
         (table.data_ptr(), table.shape[1]),

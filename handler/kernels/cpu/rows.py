@@ -20,7 +20,7 @@ def norm_row(source: Any, weight: Any, target: Any, width: int, eps: float) -> N
 
 
 @routine
-def _add_and_norm_row(
+def _fused_add_rms_norm_row(
     residual: int, update: int, weight: int, out: int, offset: int, width: int, eps: float
 ) -> None:
     total, addend = floats(residual + offset), floats(update + offset)
@@ -30,14 +30,14 @@ def _add_and_norm_row(
 
 
 @kernel
-def add_and_norm(
+def fused_add_rms_norm(
     residual: int, update: int, weight: int, out: int, rows: int, width: int, eps: float
 ) -> None:
     if rows == 1:
-        _add_and_norm_row(residual, update, weight, out, 0, width, eps)
+        _fused_add_rms_norm_row(residual, update, weight, out, 0, width, eps)
     else:
         for row in prange(rows):
-            _add_and_norm_row(residual, update, weight, out, 4 * width * np.int64(row), width, eps)
+            _fused_add_rms_norm_row(residual, update, weight, out, 4 * width * np.int64(row), width, eps)
 
 
 @routine
@@ -50,7 +50,7 @@ def _gate_row(gate_and_up: int, out: int, row: int, width: int, linear: Any, cub
 
 
 @kernel
-def gate(gate_and_up: int, out: int, rows: int, width: int, linear: float, cubic: float) -> None:
+def act_and_mul(gate_and_up: int, out: int, rows: int, width: int, linear: float, cubic: float) -> None:
     if rows == 1:
         _gate_row(gate_and_up, out, 0, width, np.float32(linear), np.float32(cubic))
     else:

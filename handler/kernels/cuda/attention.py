@@ -55,10 +55,10 @@ def rotate_and_store(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program for each row and kv head."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dim, member = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, PADDED_GROUP)[:, None]
     source, head = qkv + row * (GROUP + 2) * KV_HEADS * DIM, kv_head * GROUP + member
@@ -98,7 +98,7 @@ def attend(
     SINGLE: tl.constexpr,
     LINES: tl.constexpr,
     KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program's LINES are the query heads of one token and kv head if SINGLE, else one head's tokens.
 
@@ -127,7 +127,7 @@ def attend(
     share = tl.cdiv(tl.maximum(tl.cdiv(stop - start, splits), SHORTEST_SPLIT), KEYS) * KEYS
     parts = tl.cdiv(stop - start, share)
     # No kernel writes the tiles or the positions, so they could be read early.
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     if count == 0 or split >= parts:
         return
 

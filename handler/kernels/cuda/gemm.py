@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...devices import made_current
-from .launching import early_start, wait_for_inputs
+from .launching import pdl_options, wait_for_inputs
 
 MAX_INT8_ROWS = 128
 
@@ -33,7 +33,7 @@ def _one_row(
     OUTPUTS: tl.constexpr,
     PIECE: tl.constexpr,
     DEPTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     output, k = (
         tl.program_id(0).to(tl.int64) * PIECE + tl.arange(0, PIECE)[:, None],
@@ -42,7 +42,7 @@ def _one_row(
     inside, own = output < OUTPUTS, weights + output * INPUTS + k
     # No kernel writes the weights, so the first of them can be on their way already.
     first = tl.load(own, inside & (k < INPUTS), 0, eviction_policy="evict_first")
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     total = first.to(tl.float32) * tl.load(x + k, k < INPUTS, 0).to(tl.float32)
     for start in tl.static_range(DEPTH, INPUTS, DEPTH):
         piece = tl.load(own + start, inside & (k < INPUTS - start), 0, eviction_policy="evict_first")
@@ -87,7 +87,7 @@ def multiply(x: Tensor, weights: Tensor, scales: Tensor | None, bias: Tensor | N
             # Enough programs to fill the GPU, and beyond that fewer and larger ones.
             piece, warps = (4, 8) if outputs >= 4096 else (1, 4)
             grid = (triton.cdiv(outputs, piece),)
-            _one_row[grid](*tensors, inputs, outputs, piece, 2048, num_warps=warps, **early_start(x.device))
+            _one_row[grid](*tensors, inputs, outputs, piece, 2048, num_warps=warps, **pdl_options(x.device))
         else:
             padded = max(16, triton.next_power_of_2(rows))
             depth = min(256, 16384 // (padded * x.element_size()))

@@ -27,10 +27,10 @@ def shrink(
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
     DEPTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """middle[row, part, split] = x[row] times `a`, over one split of the inputs."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     entry, first, count = _entry(table, runs, PARTS)
     rank = tl.load(entry + 2)
     if count == 0 or rank == 0:
@@ -58,10 +58,10 @@ def expand(
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
     PIECE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Add `middle` times `b`, which lies transposed, to the pieces of each part's outputs."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     entry, first, count = _entry(table, runs, PARTS)
     rank, first_output, outputs = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
     if count == 0 or tl.program_id(2) * PIECE >= outputs:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ...devices import made_current
-from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, PackedBatch, Rotation
+from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, PackedBatch, Rope
 from ..portable import block_bytes as block_bytes
 from . import attention as kernels
 from . import lora, rows
-from .launching import early_start
+from .launching import pdl_options
 
 SHORT_RUN = 8
 TILE_TOKENS = 64
@@ -42,7 +42,7 @@ def _arrivals(device: torch.device) -> Tensor:
     return torch.zeros(_ENOUGH_PROGRAMS, dtype=torch.int32, device=device)
 
 
-def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rotation | None) -> Tensor:
+def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rope | None) -> Tensor:
     queries, out = qkv.new_empty(2, len(qkv), layer.heads * layer.head_dim, dtype=layer.dtype)
     group, padded_dim = layer.heads // layer.kv_heads, max(_MIN_SIDE, _power_of_two(layer.head_dim))
     shape = {"KV_HEADS": layer.kv_heads, "GROUP": group, "DIM": layer.head_dim, "PADDED_DIM": padded_dim}
@@ -58,7 +58,7 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: 
             PADDED_GROUP=_power_of_two(group),
             PAIRS=rotation.angles.shape[2] if rotation else 0,
             num_warps=2,
-            **early_start(layer.device),
+            **pdl_options(layer.device),
         )
         for single, tiles in zip((True, False), batch.tiles.tensor_split([batch.single_tiles]), strict=True):
             if not len(tiles):
@@ -78,42 +78,42 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: 
                 # Few programs cannot hide the wait for memory, so each asks for more at a time.
                 KEYS=keys * (2 if splits > 1 else 1),
                 num_stages=2,
-                **early_start(layer.device),
+                **pdl_options(layer.device),
             )
     return out
 
 
-def add_and_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def fused_add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     out, (count, width) = torch.empty_like(residual), residual.shape
     padded = _power_of_two(width)
     warps = min(16, max(1, padded // 256))
-    rows.add_and_norm[(count,)](
-        residual, update, weight, out, eps, width, padded, num_warps=warps, **early_start(out.device)
+    rows.fused_add_rms_norm[(count,)](
+        residual, update, weight, out, eps, width, padded, num_warps=warps, **pdl_options(out.device)
     )
     return out
 
 
-def gate(gate_and_up: Tensor, activation: Activation) -> Tensor:
+def act_and_mul(gate_and_up: Tensor, activation: Activation) -> Tensor:
     count, width, piece = gate_and_up.shape[0], gate_and_up.shape[1] // 2, 1024
     out = gate_and_up.new_empty(count, width)
-    rows.gate[count, -(-width // piece)](
-        gate_and_up, out, *ACTIVATION_TERMS[activation], width, piece, **early_start(out.device)
+    rows.act_and_mul[count, -(-width // piece)](
+        gate_and_up, out, *ACTIVATION_TERMS[activation], width, piece, **pdl_options(out.device)
     )
     return out
 
 
-def lay_out_low_rank(a: Tensor, b: Tensor) -> None:
+def repack_lora(a: Tensor, b: Tensor) -> None:
     a.data, b.data = a.clone(memory_format=torch.contiguous_format), b.T.contiguous().T
 
 
-def add_low_rank(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
+def add_lora(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
     parts, rank, splits = table.shape[1], max(_MIN_SIDE, _power_of_two(max_rank)), 8
     piece = max(_MIN_SIDE, min(256, 8192 // rank))
     middle = x.new_empty(len(x), parts, splits, rank, dtype=torch.float32)
     shape = (parts, rank, splits, piece)
     lora.shrink[len(runs), parts, splits](
-        x, middle, table, runs, x.shape[1], *shape, num_stages=2, **early_start(x.device)
+        x, middle, table, runs, x.shape[1], *shape, num_stages=2, **pdl_options(x.device)
     )
     lora.expand[len(runs), parts, -(-out.shape[1] // piece)](
-        middle, out, table, runs, out.shape[1], *shape, **early_start(x.device)
+        middle, out, table, runs, out.shape[1], *shape, **pdl_options(x.device)
     )

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine.sampling import Choice
+from ...engine.sampling import SampledToken
 
 
 @dataclass(frozen=True)
 class Beam:
-    choices: list[Choice]
+    choices: list[SampledToken]
     token: int
     # The sum of its tokens' log-probabilities, after the logits processors.
     score: float
@@ -29,10 +29,10 @@ class BeamSearch:
         self._ended: list[Beam] = []
 
     @property
-    def best(self) -> list[Choice]:
+    def best(self) -> list[SampledToken]:
         return self._ended[0].choices if self._ended else []
 
-    def advance(self, log_probabilities: Tensor, choice: Callable[[int, int], Choice]) -> None:
+    def advance(self, log_probabilities: Tensor, choice: Callable[[int, int], SampledToken]) -> None:
         """Take one row of scores for each live beam. The search is over when none is left.
 
         `choice` gives what to keep of a token that follows a row.

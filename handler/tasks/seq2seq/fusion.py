@@ -39,9 +39,9 @@ def fuse_t5_modules(model: Any) -> None:
 
 def _norm(weight: Tensor, eps: float, dtype: torch.dtype, hidden: Tensor) -> Tensor:
     rows = hidden.reshape(-1, len(weight)).float().contiguous()
-    return operations.add_and_norm(rows, None, weight, eps).view(hidden.shape).to(dtype)
+    return operations.fused_add_rms_norm(rows, None, weight, eps).view(hidden.shape).to(dtype)
 
 
 def _gated_gelu(gate_and_up: Any, down: Any, dtype: torch.dtype, hidden: Tensor) -> Tensor:
-    gated = operations.gate(gate_and_up(hidden.flatten(0, -2)).float().contiguous(), "gelu_tanh")
+    gated = operations.act_and_mul(gate_and_up(hidden.flatten(0, -2)).float().contiguous(), "gelu_tanh")
     return down(gated.view(*hidden.shape[:-1], -1).to(dtype))

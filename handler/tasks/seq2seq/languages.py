@@ -14,7 +14,7 @@ _TARGET_TAG = re.compile(r"<2([\w-]+)>|>>([\w-]+)<<")
 
 
 @dataclass(frozen=True)
-class Source:
+class EncoderInput:
     tokens: list[int]
     # What the target language changes in the generation config.
     generation: dict[str, int] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Languages:
     def names(self) -> list[str]:
         return sorted(self._codes or self._tags)
 
-    def source(self, prompt: str, source_lang: str | None, target_lang: str | None) -> Source:
+    def source(self, prompt: str, source_lang: str | None, target_lang: str | None) -> EncoderInput:
         if self._codes:
             return self._coded(prompt, source_lang, target_lang or self._default_target)
         if source_lang:
@@ -54,9 +54,9 @@ class Languages:
             raise BadRequest("this model has no language codes; ask for it in the prompt", "target_lang")
         if target_lang:
             prompt = f"{self._tags[_known(target_lang, self._tags, 'target_lang')]} {prompt}"
-        return Source(self._tokenize(prompt))
+        return EncoderInput(self._tokenize(prompt))
 
-    def _coded(self, prompt: str, source_lang: str | None, target_lang: str | None) -> Source:
+    def _coded(self, prompt: str, source_lang: str | None, target_lang: str | None) -> EncoderInput:
         generation = {}
         if target_lang:
             generation[self._setting] = self._codes[_known(target_lang, self._codes, "target_lang")]
@@ -64,11 +64,11 @@ class Languages:
             raise BadRequest(f"this model needs one, such as {self.names[0]}", "target_lang")
         code = _known(source_lang, self._codes, "source_lang") if source_lang else self._default_source
         if code == self._default_source:
-            return Source(self._tokenize(prompt), generation)
+            return EncoderInput(self._tokenize(prompt), generation)
         # Put back, because an adapter that is loaded later reads its default from the same tokenizer.
         self.tokenizer.src_lang = code
         try:
-            return Source(self._tokenize(prompt), generation)
+            return EncoderInput(self._tokenize(prompt), generation)
         finally:
             self.tokenizer.src_lang = self._default_source
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ...adapters.bank import Adapter
-from ...engine.sampling import Choice, Draw, Sampling, shape_scores
+from ...engine.sampling import Draw, SampledToken, SamplingParams, shape_scores
 from ...errors import BadRequest, ModelError
 from ...messages import Event, Json
 from ...text.generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
@@ -39,7 +39,7 @@ class Seq2SeqOptions(DecodingOptions):
 class Work:
     rows: Rows
     max_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     answer: Answer
     search: BeamSearch | None
     config: Any
@@ -51,7 +51,7 @@ class Work:
     def draws(self) -> list[Draw]:
         return [Draw(self.sampling, tokens, 1) for tokens in self.rows.tokens]
 
-    def take(self, job: Job, choices: list[Choice]) -> Event | None:
+    def take(self, job: Job, choices: list[SampledToken]) -> Event | None:
         event = self.answer.extend(job, choices)
         ran_out = self.answer.completion_tokens == self.max_tokens
         if event and event.result and ran_out and self.config.forced_eos_token_id is not None:
@@ -64,22 +64,22 @@ class Work:
         assert self.search
         own = logits.float().log_softmax(-1)
         if own[:, 0].isnan().any():
-            return self.take(job, [Choice(None)])
+            return self.take(job, [SampledToken(None)])
         scores = shape_scores(own, self.draws())
         if self.config.renormalize_logits:
             scores = scores.log_softmax(-1)
         self.search.advance(scores, lambda row, token: self._choice(own, row, token))
         if not self.search.live:
-            return self.take(job, self.search.best or [Choice(None)])
+            return self.take(job, self.search.best or [SampledToken(None)])
         self.rows.parents = [beam.parent for beam in self.search.live]
         self.rows.tokens = [[*self.rows.tokens[beam.parent], beam.token] for beam in self.search.live]
         return None
 
-    def _choice(self, logprobs: Tensor, row: int, token: int) -> Choice:
+    def _choice(self, logprobs: Tensor, row: int, token: int) -> SampledToken:
         if self.sampling.logprobs is None:
-            return Choice(token)
+            return SampledToken(token)
         values, tokens = logprobs[row].clamp(min=torch.finfo().min).topk(self.sampling.logprobs)
-        return Choice(
+        return SampledToken(
             token, float(logprobs[row, token]), list(zip(tokens.tolist(), values.tolist(), strict=True))
         )
 

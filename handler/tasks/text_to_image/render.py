@@ -43,7 +43,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Order:
+class RenderRequest:
     recipe: Recipe
     prompt: str
     negative_prompt: str | None
@@ -65,7 +65,7 @@ class Renderer:
         return free_memory(self.device) // each
 
     def render(
-        self, orders: list[Order], lora: ImageLora | None, wanted: Callable[[], bool]
+        self, orders: list[RenderRequest], lora: ImageLora | None, wanted: Callable[[], bool]
     ) -> list[Json | MarulaError]:
         """Each order's result or error. Raises Abandoned within one block of `wanted` turning false."""
 
@@ -82,7 +82,7 @@ class Renderer:
             return self._within_memory(orders, tiled=self.images_that_fit(orders[0].recipe) < 1)
 
     def _within_memory(
-        self, orders: list[Order], tiled: bool = False, sliced: bool = False
+        self, orders: list[RenderRequest], tiled: bool = False, sliced: bool = False
     ) -> list[Json | MarulaError]:
         """Out of memory, try one image at a time, then VAE tiles, then attention slices.
 
@@ -117,7 +117,7 @@ class Renderer:
             yield
 
     @torch.inference_mode()
-    def _call_pipeline(self, orders: list[Order]) -> list[Json | MarulaError]:
+    def _call_pipeline(self, orders: list[RenderRequest]) -> list[Json | MarulaError]:
         recipe = orders[0].recipe
         optional = {
             "num_inference_steps": recipe.steps,
@@ -139,7 +139,7 @@ class Renderer:
         flags = flags or [False] * len(orders)
         return [self._result(*each) for each in zip(orders, output.images, flags, strict=True)]
 
-    def _result(self, order: Order, values: np.ndarray, blocked: bool) -> Json | MarulaError:
+    def _result(self, order: RenderRequest, values: np.ndarray, blocked: bool) -> Json | MarulaError:
         if not np.isfinite(values).all():
             return MarulaError("the image's values are not finite; try precision bfloat16 or float32")
         if values.shape[:2] != (order.recipe.height, order.recipe.width):

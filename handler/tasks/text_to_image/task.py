@@ -13,7 +13,7 @@ from ...messages import Event, Json
 from ..base import Job, ModelSpec, Options, Task
 from .lora import ImageLora
 from .pipeline import ImageModel
-from .render import Abandoned, Order, Recipe, Renderer
+from .render import Abandoned, Recipe, Renderer, RenderRequest
 
 MAX_SIDE = 2048
 MAX_STEPS = 150
@@ -72,7 +72,7 @@ class TextToImage(Task):
     def stats(self) -> dict[str, float]:
         return {"images_total": self._images}
 
-    def prepare(self, options: TextToImageOptions) -> Order:
+    def prepare(self, options: TextToImageOptions) -> RenderRequest:
         model = self.model
         for field in ("negative_prompt", "guidance_scale"):
             if getattr(options, field) is not None and not model.takes(field):
@@ -96,7 +96,7 @@ class TextToImage(Task):
         )
         # 32 bits, so that the seed survives clients that read JSON numbers as floats.
         seed = secrets.randbits(32) if options.seed is None else options.seed
-        return Order(recipe, options.prompt, options.negative_prompt, seed, options.format)
+        return RenderRequest(recipe, options.prompt, options.negative_prompt, seed, options.format)
 
     def add(self, job: Job) -> None:
         self._jobs[job] = None
