@@ -102,7 +102,11 @@ def _digest(sequence: Sequence, index: int) -> bytes:
     """A cryptographic digest, because a collision would show one client another's context."""
     digests = sequence.digests
     while (known := len(digests)) <= index:
-        before = digests[-1] if digests else repr(sequence.adapter and sequence.adapter.uid).encode()
+        before = (
+            digests[-1]
+            if digests
+            else repr((sequence.adapter and sequence.adapter.uid, sequence.cache_salt)).encode()
+        )
         tokens = array("i", sequence.tokens[known * BLOCK : (known + 1) * BLOCK])
         digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
     return digests[index]

@@ -15,6 +15,8 @@ class Sequence:
     max_tokens: int
     sampling: "SamplingParams"
     adapter: "Adapter | None" = None
+    # Only sequences with the same salt share cached prefixes.
+    cache_salt: bytes = b""
     prompt_length: int = field(init=False)
 
     # The first `computed` tokens have their keys and values in `blocks`.
