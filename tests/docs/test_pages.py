@@ -135,7 +135,7 @@ LIMITS = {
     "An adapter's name": "adapters.root.MAX_NAME_LENGTH",
     "OpenAI's `n`, for text": "protocols.openai_base.MAX_CHOICES",
     "OpenAI's `n`, for images": "protocols.openai_images.MAX_IMAGES",
-    "JSON schema": "engine.grammar.MAX_SCHEMA_BYTES",
+    "JSON schema": "text.grammar.MAX_SCHEMA_BYTES",
     "Stop strings": "tasks.generation_options.MAX_STOP_STRINGS",
     "A stop string": "tasks.generation_options.MAX_STOP_LENGTH",
     "`logprobs`": "tasks.generation_options.MAX_TOP_LOGPROBS",
