@@ -7,10 +7,10 @@ from typing import Any
 
 import numba
 import torch
-from numba.core import codegen
 
-_named = numba.config.CPU_FEATURES
-_FEATURES = set((codegen.get_host_cpu_features() if _named is None else _named).split(","))
+from .numba_internals import cache_by_content, cpu_features, read_sources
+
+_FEATURES = cpu_features()
 
 HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512bw" in _FEATURES
@@ -24,12 +24,22 @@ PANEL = 2 * LANES
 TILE_ROWS = 12 if HAS_AVX512 else 6
 
 # Sums may be reordered, but NaN and infinity must survive, so that a broken model is noticed.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy", "nogil": True}
+_FASTMATH = {"reassoc", "contract", "arcp", "nsz"}
+_OPTIONS = {"fastmath": _FASTMATH, "error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-routine: Compiler = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-# A kernel leaves every store to a routine: in parallel code, Numba drops stores through pointers as dead.
-kernel: Compiler = numba.njit(parallel=True, cache=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+def routine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that only kernels and other routines call."""
+    read_sources(function.__module__)
+    compiled: Callable[..., Any] = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return compiled
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It leaves every store to a routine: in parallel code, Numba drops stores through pointers as dead."""
+    compiled: Callable[..., Any] = cache_by_content(numba.njit(parallel=True, **_OPTIONS), function)
+    return compiled
+
 
 _this_thread = threading.local()
 

@@ -19,9 +19,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .numba_internals import cgutils
 from .target import HAS_AVX2, HAS_AVX512, LANES, PANEL, TILE_ROWS, routine
 
 FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_SPLIT, BFLOAT16_PAIRS, INT8, INT4 = range(7)
