@@ -5,8 +5,8 @@ row's company, on the device or on speculation, and rounding changes it only at 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -39,6 +39,11 @@ class SamplingParams:
     processors: tuple[Processor, ...] = ()
     # The tokens that this row's head has. Logits are wider beside an adapter that adds some.
     vocabulary: int | None = None
+    # Added to these tokens' logits, before the penalties.
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    # `stop_tokens` are banned until the answer has `min_tokens`.
+    min_tokens: int = 0
+    stop_tokens: Collection[int] = field(default=(), hash=False)
 
     @property
     def penalizes(self) -> bool:
@@ -51,6 +56,14 @@ class Draw(NamedTuple):
     sampling: SamplingParams
     tokens: list[int]
     prompt_length: int
+
+    @property
+    def biases(self) -> Mapping[int, float]:
+        """What is added to the logits of single tokens at this position."""
+        options = self.sampling
+        if len(self.tokens) - self.prompt_length >= options.min_tokens:
+            return options.logit_bias
+        return {**options.logit_bias, **dict.fromkeys(options.stop_tokens, -math.inf)}
 
 
 class SampledToken(NamedTuple):
@@ -120,12 +133,15 @@ def _on(like: Tensor, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
 
 
 def shape_scores(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Apply penalties and processors, to a copy if there are any."""
+    """Apply biases, penalties and processors, to a copy if there are any."""
+    biased = [(row, biases) for row, draw in enumerate(draws) if (biases := draw.biases)]
     penalized = [(row, draw) for row, draw in enumerate(draws) if draw.sampling.penalizes]
     processed = [(row, draw) for row, draw in enumerate(draws) if draw.sampling.processors]
-    if not (penalized or processed):
+    if not (biased or penalized or processed):
         return logits
     scores = logits.to(torch.float32, copy=True)
+    if biased:
+        _add_biases(scores, biased)
     if penalized:
         _penalize(scores, penalized)
     for row, draw in processed:
@@ -133,6 +149,16 @@ def shape_scores(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         for processor in draw.sampling.processors:
             own.copy_(processor(history, own))
     return scores
+
+
+def _add_biases(scores: Tensor, rows: list[tuple[int, Mapping[int, float]]]) -> None:
+    width = scores.shape[1]
+    tokens = np.fromiter(chain.from_iterable(biases for _, biases in rows), np.int64)
+    sizes = np.fromiter(chain.from_iterable(biases.values() for _, biases in rows), np.float32)
+    places = tokens + np.repeat([row * width for row, _ in rows], [len(biases) for _, biases in rows])
+    # A model's files may name a stop token that its head does not have.
+    inside = (tokens >= 0) & (tokens < width)
+    scores.view(-1).index_add_(0, _on(scores, places[inside]), _on(scores, sizes[inside], torch.float32))
 
 
 def _penalize(scores: Tensor, rows: list[tuple[int, Draw]]) -> None:
@@ -219,9 +245,20 @@ def _add_logprobs(logits: Tensor, draws: Sequence[Draw], choices: list[SampledTo
     }
     if not counts:
         return
-    logprobs = logits[_on(logits, list(counts))].float().log_softmax(-1).clamp_(min=torch.finfo().min)
-    own = logprobs.gather(1, _on(logits, [[choices[row].token] for row in counts]))[:, 0].tolist()
-    values, tokens = (each.tolist() for each in logprobs.topk(min(max(counts.values()), logits.shape[1])))
-    for index, (row, count) in enumerate(counts.items()):
-        top = list(zip(tokens[index][:count], values[index][:count], strict=True))
-        choices[row] = SampledToken(choices[row].token, own[index], top)
+    tokens = [choices[row].token or 0 for row in counts]
+    scored = token_logprobs(logits[_on(logits, list(counts))], tokens, max(counts.values()))
+    for (row, count), each in zip(counts.items(), scored, strict=True):
+        choices[row] = each._replace(top=each.top[:count])
+
+
+def token_logprobs(logits: Tensor, tokens: Sequence[int], top_count: int) -> list[SampledToken]:
+    """Each row's log probability of its token, with its `top_count` likeliest tokens."""
+    logprobs = logits.float().log_softmax(-1).clamp_(min=torch.finfo().min)
+    own = logprobs.gather(1, _on(logits, tokens)[:, None])[:, 0].tolist()
+    values, likeliest = (each.tolist() for each in logprobs.topk(min(top_count, logits.shape[1])))
+    return [
+        SampledToken(None)
+        if math.isnan(own[row])
+        else SampledToken(token, own[row], list(zip(likeliest[row], values[row], strict=True)))
+        for row, token in enumerate(tokens)
+    ]

@@ -112,3 +112,32 @@ def test_a_row_sees_only_its_own_vocabulary():
         each.token for each in sample(logits, draws)
     ]
     assert sample(logits, draws)[0].top[0][1] == pytest.approx(float(logits[0, :10].log_softmax(-1).max()))
+
+
+def test_biases_and_early_stops_are_shaped_as_in_transformers():
+    logits, bias = torch.randn(2, 12), {5: 2.5, 7: -100.0, 8: 1.0}
+    for min_tokens in (4, 5):
+        options = SamplingParams(
+            repetition_penalty=1.5, logit_bias=bias, min_tokens=min_tokens, stop_tokens=(8, 1, 12)
+        )
+        steps = transformers.LogitsProcessorList(
+            [
+                transformers.SequenceBiasLogitsProcessor([[[token], size] for token, size in bias.items()]),
+                transformers.RepetitionPenaltyLogitsProcessor(1.5),
+                transformers.MinNewTokensLengthLogitsProcessor(2, min_tokens, [8, 1]),
+            ]
+        )
+        scores = sampling.shape_scores(logits, [Draw(options, HISTORY, 2), Draw(SamplingParams(), [1], 1)])
+        assert torch.equal(scores[0], steps(torch.tensor([HISTORY]), logits[:1])[0])
+        assert torch.equal(scores[1], logits[1])
+        assert scores[0, 8].isinf() == (min_tokens == 5)
+
+
+def test_given_tokens_are_scored():
+    logits = torch.randn(3, 20)
+    logits[2, 4] = torch.nan
+    expected = logits.log_softmax(-1)
+    first, second, broken = sampling.token_logprobs(logits, [3, 0, 1], 2)
+    assert (first.token, first.logprob, second.logprob) == (3, expected[0, 3], expected[1, 0])
+    assert [token for token, _ in second.top] == logits[1].topk(2).indices.tolist()
+    assert broken.token is None
