@@ -18,8 +18,21 @@ def choose_device(wanted: str, gpu_id: int | None = None) -> torch.device:
     if wanted == "auto":
         wanted = next(kind for kind, present in available.items() if present)
     if not available[wanted]:
-        raise UsageError(f"device {wanted} was asked for, but torch {torch.__version__} finds none")
+        cause = _why_no_cuda() if wanted == "cuda" else ""
+        raise UsageError(f"device {wanted} was asked for, but torch {torch.__version__} finds none{cause}")
     return torch.device("cuda", gpu_id or 0) if wanted == "cuda" else torch.device(wanted)
+
+
+def _why_no_cuda() -> str:
+    """`is_available` hides the cause, such as a driver that is too old, and `init` raises it."""
+    if not torch.version.cuda:
+        return ": it was built without CUDA"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = str(error).partition(". ")[0].strip().rstrip(".")
+        return f": {cause}. This torch needs a driver for CUDA {torch.version.cuda}"
+    return ""
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:

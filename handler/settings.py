@@ -97,6 +97,8 @@ class Settings(BaseModel):
     port: int = Field(8080, ge=0, le=65535)
     health_route: str | None = Field(None, pattern=r"^/[^{}]*$")
     predict_route: str | None = Field(None, pattern=r"^/[^{}]*$")
+    # The model must answer this before the server reports itself healthy.
+    test_instance: dict[str, Any] | Json[dict[str, Any]] | None = None
     api_key: SecretStr | None = None
     # Names, besides localhost and IP addresses, by which the server may be reached. Commas part them.
     allowed_hosts: str = ""

@@ -13,13 +13,32 @@ from .predict import MAX_REPEATED_BYTES, Predict
 _MARK = "@requestFormat"
 
 
+class MarkedChat(Chat):
+    """A whole chat body that carries the mark at its top level."""
+
+    def __init__(self, body: Json, call: Call) -> None:
+        if body[_MARK] != "chatCompletions":
+            raise BadRequest('must be "chatCompletions"', _MARK)
+        super().__init__(_unmarked(body), call)
+
+    @classmethod
+    def recognises(cls, body: Json, call: Call) -> bool:
+        return _MARK in body and "instances" not in body
+
+
+def _unmarked(body: Json) -> Json:
+    return {name: value for name, value in body.items() if name != _MARK}
+
+
 class ChatInstances(Predict):
     """Each prediction is a whole chat completion. A stream is OpenAI's own."""
 
     def __init__(self, body: Json, call: Call) -> None:
         self._chats: list[Chat] = []
         self._count = self._size = 0
-        super().__init__(body, call)
+        # At the top level, the mark holds for every instance.
+        self._mark = body.get(_MARK)
+        super().__init__(_unmarked(body), call)
         if self.stream and len(self._chats) > 1:
             raise BadRequest("a streamed request can have only one chat completion", "stream")
         self.instances = [instance for chat in self._chats for instance in chat.instances]
@@ -27,10 +46,12 @@ class ChatInstances(Predict):
     @classmethod
     def recognises(cls, body: Json, call: Call) -> bool:
         given = body.get("instances")
-        return isinstance(given, list) and any(isinstance(each, dict) and _MARK in each for each in given)
+        return isinstance(given, list) and any(
+            isinstance(each, dict) and _MARK in each for each in (body, *given)
+        )
 
     def instance(self, fields: Json, index: int) -> Json:
-        if fields.pop(_MARK, None) != "chatCompletions":
+        if fields.pop(_MARK, self._mark) != "chatCompletions":
             raise BadRequest('must be "chatCompletions", in every instance', _MARK)
         if adapter := fields.pop("adapter", None):
             fields["model"] = adapter

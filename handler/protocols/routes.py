@@ -7,7 +7,7 @@ from .base import Call, Codec, Info
 from .garden import Garden
 from .openai_base import Models
 from .openai_images import Images
-from .openai_instances import ChatInstances
+from .openai_instances import ChatInstances, MarkedChat
 from .openai_text import Chat, Completions
 from .predict import Predict
 from .tgi import Tgi
@@ -35,6 +35,7 @@ ROUTES: dict[str, Route] = {
 
 # Every other route is the predict route, where the first of these that recognises the body takes it.
 PREDICT_FORMATS: list[type[Codec]] = [
+    MarkedChat,
     Chat,
     Images,
     Completions,

@@ -21,6 +21,8 @@ _DEFAULT_WORKING_BYTES = 2**30
 _DTYPE_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # NF4 keeps one float32 scale for every 64 weights.
 _QUANTIZED_BYTES = {"8bit": 1, "int8": 1, "4bit": 0.5 + 4 / 64}
+# These modes put the whole model on its device at full width, and only then quantize it.
+_QUANTIZED_AFTER_LOADING = ("int8",)
 _DENOISERS = ("unet", "transformer")
 _ENCODERS = ("bert", "electra", "mpnet", "xlm", "funnel", "longformer", "big_bird")
 
@@ -53,15 +55,22 @@ class Facts:
         cache = CACHED_TOKENS * self.kv_values_per_token * width
         return int(weights * _HEADROOM) + cache + _WORKING_BYTES.get(self.structure, _DEFAULT_WORKING_BYTES)
 
+    def peak_memory(self, precision: str, quantization: str | None = None) -> int:
+        """The most that loading or serving takes, which is what a machine must have."""
+        serving = self.memory(precision, quantization)
+        if self.quantization or quantization not in _QUANTIZED_AFTER_LOADING:
+            return serving
+        return max(serving, self.parameters * (4 if precision == "float32" else 2) + _DEFAULT_WORKING_BYTES)
+
     def gpus(self, precision: str = "auto", quantization: str | None = None) -> list[Gpu]:
         """The GPUs of which one holds the model, smallest first."""
 
         def holds(gpu: Gpu) -> bool:
             if precision != "auto":
                 runs = gpu.native_bfloat16 or precision != "bfloat16"
-                return runs and self.memory(precision, quantization) <= gpu.memory
+                return runs and self.peak_memory(precision, quantization) <= gpu.memory
             halved = gpu.native_bfloat16 or self.dtype == "float16"
-            return self.memory("float16" if halved else "float32", quantization) <= gpu.memory
+            return self.peak_memory("float16" if halved else "float32", quantization) <= gpu.memory
 
         return [gpu for gpu in GPUS if holds(gpu)]
 

@@ -1,15 +1,16 @@
 """Turns routes and bodies into the runtime's requests, and its events into the bytes of replies."""
 
+import json
 import logging
 import os
 import time
 
-from ..errors import MarulaError
+from ..errors import MarulaError, ModelError
 from ..failures import explain
 from ..messages import Event, Json, Request
 from ..protocols.base import Call
-from ..protocols.body import read_body
-from ..protocols.routes import format_of, format_of_route, takes_body
+from ..protocols.body import read_body, write_body
+from ..protocols.routes import PREDICT_ROUTE, format_of, format_of_route, takes_body
 from ..runtime import READING_SECONDS, Runtime
 from ..settings import GARDEN_TASKS
 from .frames import ABORT, STATS, ResponseChunk, WorkerRequest
@@ -30,6 +31,8 @@ class Service:
         self._runtime = runtime
         self._replies: dict[str, Reply] = {}
         self._flushed = 0.0
+        if instance := runtime.settings.test_instance:
+            self._answer_test(instance)
 
     @property
     def busy(self) -> bool:
@@ -82,6 +85,15 @@ class Service:
             if piece.last:
                 self._drop(piece.id)
         return pieces
+
+    def _answer_test(self, instance: Json) -> None:
+        """Send it the way a client's goes, so that a model that fails it never takes traffic."""
+        chunks = self.take(WorkerRequest("test", PREDICT_ROUTE, write_body({"instances": [instance]})))
+        while not (chunks and chunks[-1].last):
+            chunks = self.step()
+        if (last := chunks[-1]).status != 200:
+            error = json.loads(last.data.rpartition(b"data: ")[2] if last.streamed else last.data)["error"]
+            raise ModelError(f"the model fails its test instance: {error['message']}")
 
     def _events(self) -> list[Event]:
         try:

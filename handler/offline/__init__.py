@@ -1,0 +1,1 @@
+"""Tools that run a model over a file of rows, with no server."""
