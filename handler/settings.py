@@ -91,6 +91,7 @@ class Settings(BaseModel):
     max_model_len: int | None = Field(None, ge=2)
     kv_cache_size: ByteSize | None = None
     speculation: bool = True
+    prefix_caching: bool = True
 
     backend: Annotated[Literal["auto", "torchserve", "embedded"], _Lowercase] = "auto"
     host: str = "127.0.0.1"

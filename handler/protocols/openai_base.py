@@ -10,7 +10,7 @@ from ..messages import Json
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER
 from .base import Call, Codec
 from .body import MAX_INSTANCES, write_body
-from .predict import MAX_REPEATED_BYTES
+from .predict import ASKER_FIELDS, MAX_REPEATED_BYTES
 
 MAX_CHOICES = 128
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -29,9 +29,10 @@ class Body(BaseModel):
     model: str = ""
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    # These two say who is asking, and ask nothing of the answer.
+    # These say who is asking. A task that caches prefixes takes them as options.
     user: str = ""
     safety_identifier: str = ""
+    cache_salt: str = ""
 
 
 _Body = TypeVar("_Body", bound=Body)
@@ -43,8 +44,11 @@ def without_nulls(fields: Json) -> Json:
 
 def model_names(served: Json) -> list[str]:
     """What `model` may say. The first is what a request gets by default."""
-    base = [BASE_MODEL] if DEFAULT_ADAPTER in served["adapters"] else []
-    return list(dict.fromkeys([served["model"] or DEFAULT_ADAPTER, *base, *served["adapters"]]))
+    if DEFAULT_ADAPTER not in served["adapters"]:
+        return list(dict.fromkeys([served["model"], *served["adapters"]]))
+    # An archive's name stands for all that it holds. The base's own name never stands for an adapter.
+    first = DEFAULT_ADAPTER if served["base_model"] else served["model"]
+    return list(dict.fromkeys(filter(None, [first, BASE_MODEL, served["base_model"], *served["adapters"]])))
 
 
 class OpenAiCodec(Codec):
@@ -74,6 +78,8 @@ class OpenAiCodec(Codec):
         for name in options:
             if name not in served["options"] or name in ("adapter", "prompt", "messages", *self.sources):
                 raise BadRequest("this parameter is not supported", name)
+        askers = (name for name in ASKER_FIELDS if name in served["options"])
+        options |= {name: value for name in askers if (value := getattr(fields, name))}
         self.created = int(time.time())
         self.model = fields.model or model_names(served)[0]
         self.choices = fields.n
@@ -85,6 +91,8 @@ class OpenAiCodec(Codec):
             return {"adapter": self.model}
         if self.model == names[0]:
             return {}
+        if self.model == served["base_model"]:
+            return {"adapter": BASE_MODEL}
         if served["adapter_root"]:
             return {"adapter": self.model}
         raise UnknownModel(f"unknown model {self.model[:200]!r}; choose from: {', '.join(names)}")

@@ -10,6 +10,8 @@ from .body import MAX_BODY_BYTES, MAX_INSTANCES, write_body
 
 # Every instance gets the parameters, so a small body can stand for a huge one.
 MAX_REPEATED_BYTES = 4 * MAX_BODY_BYTES
+# Requests that differ in one of these share no cached prefix. Each may also stand beside `instances`.
+ASKER_FIELDS = ("user", "safety_identifier", "cache_salt")
 
 
 class Predict(Codec):
@@ -32,7 +34,7 @@ class Predict(Codec):
 
     def check_envelope(self, body: Json) -> None:
         for name in body:
-            if name not in ("instances", "parameters"):
+            if name not in ("instances", "parameters", *ASKER_FIELDS):
                 raise BadRequest("unknown field; options belong in parameters or in an instance", name)
 
     def instance(self, fields: Json, index: int) -> Json:
@@ -79,10 +81,9 @@ def _listed_instances(body: Json) -> list[Any]:
 
 def _parameters(body: Json, repeats: int) -> Json:
     parameters = body.get("parameters")
-    if parameters is None:
-        return {}
-    if not isinstance(parameters, dict):
+    if not isinstance(parameters, dict | None):
         raise BadRequest("must be an object", "parameters")
+    parameters = {name: body[name] for name in ASKER_FIELDS if name in body} | (parameters or {})
     if repeats * len(write_body(parameters)) > MAX_REPEATED_BYTES:
         raise TooLarge(
             f"the parameters, counted once for each instance, are over {MAX_REPEATED_BYTES >> 20} MiB; "

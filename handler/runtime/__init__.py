@@ -38,6 +38,7 @@ class Runtime:
         spec = specify(fetch_while_importing(settings), gpu_id)
         self.settings, self.device, self.dtype = spec.settings, spec.device, spec.dtype
         self._name = name or self.settings.model
+        self._base_model = None if name else self.settings.model
         self.task_name = settings.task_name or detect_task(spec.folder, spec.adapters.get(DEFAULT_ADAPTER))
         self.task: Task = TASKS.load(self.task_name)(spec)
         for adapter, folder in spec.adapters.items():
@@ -57,6 +58,7 @@ class Runtime:
         """What is being served. The task adds its own facts."""
         return {
             "model": self._name,
+            "base_model": self._base_model,
             "task": self.task_name,
             "precision": str(self.dtype).removeprefix("torch."),
             "device": str(self.device),

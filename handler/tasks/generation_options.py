@@ -1,5 +1,8 @@
 """The options of the tasks that write text."""
 
+import hashlib
+import json
+import secrets
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -30,6 +33,17 @@ class DecodingOptions(Options):
     ignore_eos: bool = False
     # Report each token's log-probability, and this many of the likeliest tokens beside it.
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    # Who is asking. A quick first token would tell one end user what another has sent.
+    user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
+
+    def salt(self, prefix_caching: bool) -> bytes:
+        """The sequence's `cache_salt`: only sequences with the same one share cached prefixes."""
+        if not prefix_caching:
+            return secrets.token_bytes(16)
+        asker = [self.user or "", self.safety_identifier or "", self.cache_salt or ""]
+        return hashlib.sha256(json.dumps(asker).encode()).digest()
 
     @field_validator("stop", mode="before")
     @classmethod

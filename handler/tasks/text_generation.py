@@ -29,7 +29,7 @@ class _Work:
 
 class TextGeneration(Task):
     options = TextGenerationOptions
-    warm_up_instance: ClassVar[Json] = {"prompt": "Hello", "max_length": 6}
+    warm_up_instance: ClassVar[Json] = {"prompt": "Hello"}
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
@@ -43,6 +43,9 @@ class TextGeneration(Task):
         self._bank = AdapterBank(model)
         self.engine = build_engine(model, self._bank, spec.settings, self.capacity)
         self._jobs: dict[Sequence, Job] = {}
+        # A cap on the whole length fits any context, where `max_tokens` might not.
+        length = len(tokenizer.encode(self.warm_up_instance["prompt"])) + 8
+        vars(self)["warm_up_instance"] = self.warm_up_instance | {"max_length": length}
         self._prompt_tokens = self._completion_tokens = 0
 
     def describe(self) -> Json:
@@ -76,7 +79,8 @@ class TextGeneration(Task):
             defaults.stop_strings(options),
             context=() if options.messages else tokens,
         )
-        return _Work(Sequence(tokens, max_tokens, sampling, adapter), answer)
+        salt = options.salt(self._spec.settings.prefix_caching)
+        return _Work(Sequence(tokens, max_tokens, sampling, adapter, cache_salt=salt), answer)
 
     def _max_tokens(self, options: TextGenerationOptions, defaults: GenerationDefaults, prompt: int) -> int:
         context = self.engine.context_length

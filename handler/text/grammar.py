@@ -1,16 +1,38 @@
-"""Holding an answer to a JSON schema, with llguidance."""
+"""Holding an answer to a JSON schema or a Lark grammar, with llguidance. Any thread may compile."""
 
 import json
-from collections.abc import Collection
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..engine.sampling import Processor
-from ..errors import BadRequest, UsageError, import_extra
+from ..errors import BadRequest, Overloaded, UsageError, import_extra
+from .schemas import MAX_SCHEMA_BYTES, enforceable
 
-MAX_SCHEMA_BYTES = 256 * 1024
+# A compiled grammar takes 100 to 300 times the memory of its text. This is the text of all that are in use.
+MAX_LIVE_BYTES = 4 * 2**20
+_LEAST_BYTES = 2048
+# How many stay compiled after their last request.
+_KEPT = 8
+# llguidance's recursion overflows a usual stack, which kills the process. Unused stack costs no memory.
+_STACK_BYTES = 128 * 2**20
+_stack_size_lock = threading.Lock()
+
+
+class _Grammar:
+    """Compiled once, by the first thread that needs it. Each answer gets a copy of `matcher`."""
+
+    def __init__(self, size: int) -> None:
+        self.size = min(max(size, _LEAST_BYTES), MAX_SCHEMA_BYTES)
+        self.lock = threading.Lock()
+        self.matcher: Any = None
 
 
 class SchemaCompiler:
@@ -18,48 +40,98 @@ class SchemaCompiler:
 
     def __init__(self, tokenizer: Any, vocabulary: int, stop_tokens: Collection[int]) -> None:
         try:
-            self._llguidance = import_extra("llguidance", "llguidance", "json_schema")
+            self._llguidance = llguidance = import_extra("llguidance", "llguidance", "json_schema")
             read = import_extra("llguidance.hf", "llguidance", "json_schema").from_tokenizer
-            self._vocabulary = read(tokenizer, max(vocabulary, len(tokenizer)), sorted(stop_tokens))
+            size, stops = max(vocabulary, len(tokenizer)), sorted(stop_tokens)
+            plain = llguidance.TokenizerWrapper(_PlainText(read(tokenizer, size, stops)))
+            self._vocabulary = llguidance.LLTokenizer(plain, size, stops)
         except (UsageError, ValueError) as error:
             raise BadRequest(str(error), "json_schema") from None
+        self._lock = threading.Lock()
+        self._live: weakref.WeakValueDictionary[str, _Grammar] = weakref.WeakValueDictionary()
+        self._recent: deque[_Grammar] = deque(maxlen=_KEPT)
 
-    def compile(self, schema: dict[str, Any]) -> Processor:
-        text = json.dumps(json.loads(json.dumps(schema), parse_float=_whole_if_possible))
-        if len(text) > MAX_SCHEMA_BYTES:
-            raise BadRequest(
-                f"it has {len(text):,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}", "json_schema"
-            )
-        matchers = self._llguidance.LLMatcher
-        # With free white space, a model may write nothing else until its tokens run out.
-        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        try:
-            matcher = matchers(
-                self._vocabulary, matchers.grammar_from_json_schema(text, spacing), log_level=0
-            )
-        except ValueError as error:
-            raise BadRequest(str(error), "json_schema") from None
-        if matcher.is_error():
-            raise BadRequest(matcher.get_error().partition("\n")[0], "json_schema")
-        return _SchemaMask(matcher)
+    def compile(self, schema: dict[str, Any], field: str = "json_schema") -> Processor:
+        convert = self._llguidance.LLMatcher.grammar_from_json_schema
+        return self._mask(json.dumps(schema), lambda: convert(enforceable(schema, field)), field)
+
+    def compile_lark(self, lark: str, field: str) -> Processor:
+        """Each schema in it must be `%json` and what `enforceable` gives. `<[7]>` is the special token 7."""
+        return self._mask(lark, partial(self._llguidance.LLMatcher.grammar_from_lark, lark), field)
+
+    def _mask(self, source: str, convert: Callable[[], str], field: str) -> Processor:
+        with self._lock:
+            if (grammar := self._live.get(source)) is None:
+                if sum(each.size for each in self._live.values()) > MAX_LIVE_BYTES:
+                    raise Overloaded("too many different schemas are in use; try again, with fewer at once")
+                grammar = self._live[source] = _Grammar(len(source))
+        with grammar.lock:
+            if grammar.matcher is None:
+                try:
+                    matcher = _on_deep_stack(partial(self._matcher, convert()))
+                except ValueError as error:
+                    raise BadRequest(str(error), field) from None
+                if matcher.is_error():
+                    raise BadRequest(matcher.get_error().partition("\n")[0][:300], field)
+                grammar.matcher = matcher
+                self._recent.append(grammar)
+        return _GrammarMask(grammar)
+
+    def _matcher(self, grammar: str) -> Any:
+        matcher = self._llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
+        # The first mask is the slowest, and copies inherit its work.
+        matcher.compute_bitmask()
+        return matcher
 
 
-def _whole_if_possible(number: str) -> float:
-    """Vertex's SDK sends every number as a float, and llguidance wants `minItems` to be an integer."""
-    return int(number[:-2]) if number.endswith(".0") else float(number)
+def _on_deep_stack(work: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1, "marula-grammar") as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return future.result()
 
 
-class _SchemaMask:
+class _PlainText:
+    """A vocabulary as llguidance's `TokenizerWrapper` takes it, in which text stays text.
+
+    llguidance tokenizes the text that a grammar forces. The model's tokenizer would read `</s>` in it as the
+    end token, and may normalize it or add a space.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Any) -> None:
+        self._vocabulary = vocabulary
+        every = range(vocabulary.vocab_size)
+        self.eos_token_id = vocabulary.eos_token
+        self.tokens = [vocabulary.decode_bytes([token]) for token in every]
+        self._special = {*filter(vocabulary.is_special_token, every), *vocabulary.eos_tokens}
+        self.special_token_ids = sorted(self._special)
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens: list[int] = self._vocabulary.tokenize_bytes(text)
+        if not self._special.isdisjoint(tokens) or self._vocabulary.decode_bytes(tokens) != text:
+            tokens = self._vocabulary.greedy_tokenize(text.decode())
+        return tokens
+
+
+class _GrammarMask:
     """A processor that is called once for each token, in order."""
 
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
-        self._started = False
+    def __init__(self, grammar: _Grammar) -> None:
+        self._grammar = grammar
+        self._matcher: Any = None
 
     def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        if self._started:
+        if self._matcher is None:
+            # Only now, so that a job which waits holds no copy.
+            self._matcher = self._grammar.matcher.deep_copy()
+        else:
             self._matcher.consume_token(int(tokens[0, -1]))
-        self._started = True
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         # A matcher that has given up allows only a stop, which would pass off half an answer as whole.
         width = 0 if self._matcher.is_error() else min(len(allowed), scores.shape[1])
