@@ -1,7 +1,8 @@
-"""Tasks and quantization modes are found through entry points, the built-in ones too."""
+"""Tasks and quantization modes are found by name. An installed package wins over a built-in of that name."""
 
-from dataclasses import dataclass
-from importlib.metadata import entry_points
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from .errors import UsageError
@@ -11,16 +12,29 @@ from .errors import UsageError
 class Registry:
     group: str
     kind: str
+    # As "module:Class", for those of Marula's own that are not entry points.
+    built_in: Mapping[str, str | None] = field(default_factory=dict)
 
     def names(self) -> list[str]:
-        return sorted(entry_points(group=self.group).names)
+        return sorted(self._entries())
+
+    def is_added(self, name: str) -> bool:
+        """Whether another package registers it."""
+        return any(map(_is_added, entry_points(group=self.group, name=name)))
 
     def load(self, name: str) -> Any:
-        """Import the class that is registered under `name`."""
-        for entry in entry_points(group=self.group, name=name):
+        """Import what is registered under `name`."""
+        if entry := self._entries().get(name):
             return entry.load()
         raise UsageError(f"unknown {self.kind} {name!r}; choose from: {', '.join(self.names())}")
 
+    def _entries(self) -> dict[str, EntryPoint]:
+        own = [EntryPoint(name, place, self.group) for name, place in self.built_in.items() if place]
+        return {each.name: each for each in sorted([*entry_points(group=self.group), *own], key=_is_added)}
 
-TASKS = Registry("marula.tasks", "task")
+
+def _is_added(entry: EntryPoint) -> bool:
+    return entry.dist is not None and entry.dist.name != "marula"
+
+
 QUANTIZATION_MODES = Registry("marula.quantization", "quantization mode")

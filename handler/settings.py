@@ -19,8 +19,9 @@ from pydantic import (
     model_validator,
 )
 
+from .descriptions import TASKS
 from .errors import UsageError
-from .registry import QUANTIZATION_MODES, TASKS
+from .registry import QUANTIZATION_MODES
 from .storage import Fetcher, default_cache_dir
 
 GARDEN_TASKS = {

@@ -16,6 +16,7 @@ from .adapter import Adapter, LowRank
 from .base_model import BaseModel
 from .building import build_adapter
 from .config import read_adapter_config
+from .merging import MergedAdapter
 from .tensors import read_tensors, sort_tensors
 
 __all__ = ["Adapter", "AdapterBank", "LowRank"]
@@ -26,8 +27,8 @@ Run = tuple[Adapter | None, int]
 class AdapterBank:
     """It never replaces a module or changes a weight. Outside `route`, the model is the base model."""
 
-    def __init__(self, model: Any) -> None:
-        self._base = BaseModel(model)
+    def __init__(self, model: Any, merged: MergedAdapter | None = None) -> None:
+        self._base, self._merged = BaseModel(model), merged
         self._adapters: dict[str, Adapter] = {}
         self._hooks: dict[nn.Module, list[RemovableHandle]] = {}
         self._runs: list[Run] = []
@@ -69,8 +70,8 @@ class AdapterBank:
             self._runs = outer
 
     def _read(self, name: str, folder: Path) -> Adapter:
-        if getattr(self._base.model, "merged_adapter", None) == folder:
-            return Adapter(name, folder, supplies=self._base.model.merged_tensors)
+        if self._merged and self._merged.folder == folder:
+            return Adapter(name, folder, supplies=self._merged.supplies)
         config = read_adapter_config(folder)
         config.check_supported(folder)
         if reason := config.reason_to_merge:

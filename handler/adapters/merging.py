@@ -1,8 +1,7 @@
 """Folding an adapter into dense weights through PEFT, for the kinds that cannot be applied row by row."""
 
-import logging
 import warnings
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +9,22 @@ import torch
 from torch import nn
 
 from ..errors import ModelError
-from ..settings import Settings
 from .base_model import BaseModel, features
-from .config import adapter_to_merge, read_adapter_config
+from .config import read_adapter_config
 from .tensors import PEFT_PREFIX, Tensors, read_tensors, some, sort_tensors
 
-log = logging.getLogger(__name__)
 
+@dataclass(frozen=True)
+class MergedAdapter:
+    """An AdapterBank loads it as an adapter that does nothing, and the runtime refuses `base`."""
 
-def merge_if_needed(model: Any, settings: Settings, adapters: Mapping[str, Path]) -> Any:
-    """Call this on a freshly loaded model, before its layers are packed, and use the model it returns.
-
-    An AdapterBank then loads the merged adapter as one that does nothing, and the runtime refuses `base`.
-    """
-    folder = adapter_to_merge(settings, adapters)
-    if folder is None or getattr(model, "quantization_mode", None):
-        return model
-    log.info("Merging the adapter into the weights: it uses %s", read_adapter_config(folder).reason_to_merge)
-    return merge_adapter(model, folder)
+    folder: Path
+    # The model's tensors that it replaced whole.
+    supplies: frozenset[str]
 
 
 @torch.no_grad()
-def merge_adapter(model: Any, folder: Path) -> Any:
+def merge_adapter(model: Any, folder: Path) -> MergedAdapter:
     """Merge in place. Weights that were tied stay tied only if the adapter leaves them equal."""
     from peft import PeftConfig, PeftModel, set_peft_model_state_dict
 
@@ -69,8 +62,8 @@ def merge_adapter(model: Any, folder: Path) -> Any:
             f"PEFT cannot merge the adapter in {folder}: {' '.join(str(error).split())[:300]}"
         ) from None
     _tie_if_equal(merged, ties)
-    merged.merged_adapter, merged.merged_tensors = folder, frozenset(saved.base | saved.copies)
-    return merged.eval().requires_grad_(False)
+    merged.eval().requires_grad_(False)
+    return MergedAdapter(folder, frozenset(saved.base | saved.copies))
 
 
 def _resize(base: BaseModel, whole: Tensors) -> None:

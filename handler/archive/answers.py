@@ -5,16 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ..descriptions import reference_class
 from ..errors import MarulaError, UsageError
 from ..messages import Json
-from ..registry import Registry
 from ..settings import BASE_MODEL
 from ..tasks.base import ModelSpec
 from .references.base import Reference
 from .report import Check
 from .trial import Trial
-
-REFERENCES = Registry("marula.references", "reference")
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Asked:
 
 def ask(trial: Trial, spec: ModelSpec, name: str, given: list[Json]) -> Asked | Check:
     subject = f"answers of {name}"
-    reference: Reference = REFERENCES.load(trial.served["task"])(spec, spec.adapters.get(name), trial.served)
+    reference: Reference = reference_class(trial.served["task"])(spec, spec.adapters.get(name), trial.served)
     if unknown := [field for instance in given for field in instance if field not in reference.fields]:
         raise UsageError(f"verify cannot compare the field {unknown[0]!r}; use {', '.join(reference.fields)}")
     try:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..descriptions import reference_class
 from ..errors import MarulaError, ModelError, UsageError
 from ..messages import Json
 from ..settings import BASE_MODEL, Settings, load_settings
@@ -20,7 +21,7 @@ from ..weights.checks import check_complete
 from ..weights.facts import read_facts
 from ..weights.sets import weight_sets
 from ..weights.sources import Sources, name_base, resolve_sources
-from .answers import REFERENCES, Asked, ask, judge
+from .answers import Asked, ask, judge
 from .integrity import check_hashes, check_serving_files, differences
 from .layout import is_archive
 from .manifest import Manifest, read_manifest
@@ -136,7 +137,7 @@ class Verification:
             served = trial.served
             where = f"{served['device']}, behind TorchServe" if java else served["device"]
             yield Check("ok", "start", f"{served['task']} in {served['precision']} on {where}")
-            if served["task"] not in REFERENCES.names():
+            if reference_class(served["task"]) is None:
                 yield Check("unchecked", "answers", f"no package registers a reference for {served['task']}")
                 return
             spec = _reference_spec(packed.settings, served, sources)

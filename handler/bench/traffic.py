@@ -5,11 +5,11 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ..descriptions import describe
 from ..messages import Json
 from .prose import passage
 
-_TEXT_TASKS = ("text-generation", "seq2seq")
-_USUAL_WORDS = {"text-classification": 40, "text-to-image": 12}
+_USUAL_WORDS: dict[str | None, int] = {"label": 40, "image": 12}
 
 
 @dataclass
@@ -25,11 +25,12 @@ class Traffic:
     openai_model: str | None = None
 
     def bodies(self) -> Iterator[Json]:
-        draw, words = random.Random(), self.words or _USUAL_WORDS.get(self.task, 100)
+        output = describe(self.task).output
+        draw, words = random.Random(), self.words or _USUAL_WORDS.get(output, 100)
         prompts = itertools.cycle(self.prompts)
         for adapter in itertools.cycle([*self.adapters] or [""]):
             fields: Json = {"prompt": next(prompts, None) or passage(draw, words)}
-            if self.task in _TEXT_TASKS:
+            if output == "text":
                 fields |= {"max_tokens": self.max_tokens, "ignore_eos": True, "stream": True}
             fields = {name: value for name, value in (fields | self.parameters).items() if value is not None}
             if self.openai_model is None:

@@ -30,7 +30,9 @@ _USUAL_CONTEXT = 8192
 
 
 @torch.inference_mode()
-def build_engine(model: Any, bank: AdapterBank, settings: Settings, sequences: int) -> Engine:
+def build_engine(
+    model: Any, bank: AdapterBank, settings: Settings, sequences: int, quantization: str | None = None
+) -> Engine:
     """The model belongs to the engine from here on."""
     config = model.config.get_text_config()
     context = _context_length(config, settings.max_model_len)
@@ -38,7 +40,7 @@ def build_engine(model: Any, bank: AdapterBank, settings: Settings, sequences: i
     # Only transformers' eager attention applies a soft cap.
     if getattr(config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
-    plain_attention, reference = model.config._attn_implementation, ExpectedLogits(model)
+    plain_attention, reference = model.config._attn_implementation, ExpectedLogits(model, quantization)
     reasons: list[str] = []
     switches_rotation = context > _long_rope_threshold(config)
     if switches_rotation:

@@ -20,13 +20,13 @@ CHECK_BLOCKS = 2
 class ExpectedLogits:
     """The plain model's logits for a few tokens."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, quantization: str | None = None) -> None:
         vocabulary = model.get_input_embeddings().num_embeddings
         self.tokens = [(37 * index + 11) % min(vocabulary, 1000) for index in range(1, _LONG + 2)]
         ids = torch.tensor([self.tokens], device=model.device)
         self.logits = model(input_ids=ids, use_cache=False).logits[0].float().cpu()
         # Rounding is amplified where activations are 16-bit, or are rounded for an integer product.
-        exact = model.dtype == torch.float32 and not getattr(model, "quantization_mode", None)
+        exact = model.dtype == torch.float32 and not quantization
         self._tolerance = 2e-3 if exact else 0.1
 
     def drift(self, logits: Tensor, positions: list[int]) -> float:

@@ -15,7 +15,11 @@ from transformers.modeling_utils import load_state_dict
 
 from .. import devices
 from ..adapters.merging import merge_adapter
+from ..descriptions import describe
 from ..errors import ModelError, UsageError
+from ..models.classes import model_class
+from ..models.files import explained, load_config
+from ..models.loading import load_for
 from ..quantization.base import stored_config
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import FolderSource
@@ -29,7 +33,7 @@ from ..tasks.adapter_files import (
     with_template_in,
 )
 from ..tasks.base import ModelSpec
-from ..tasks.loading import AUTO_CLASSES, HEAD_MODULES, explained, load_config, load_model, load_tokenizer
+from ..tasks.loading import load_model, load_tokenizer
 from ..tasks.text_classification.labels import Labels
 from ..upkeep.checkpoints import TRAINER_STATE
 from ..weights.checks import check_complete
@@ -97,9 +101,9 @@ class _Export:
         self.options, self.quantization = options, settings.quantization
         self.base, self.adapter = sources.model, sources.adapters.get(DEFAULT_ADAPTER)
         self.task = settings.task_name or detect_task(self.base, self.adapter)
-        if self.task not in AUTO_CLASSES:
+        self.description = describe(self.task)
+        if not self.description.auto_class:
             raise UsageError(f"a {self.task} model cannot be exported; use `marula shard` or `marula pack`")
-        self.auto_class = getattr(transformers, AUTO_CLASSES[self.task])
         self.calibration, self.measured = read_passages(options.text)
 
         check_complete(self.base)
@@ -114,6 +118,7 @@ class _Export:
         self.spec = ModelSpec(self.base, plain, device, _working_dtype(stored_dtype, self.dtype, device), {})
 
         config = load_config(self.spec)
+        self.auto_class = model_class(self.description, config)
         if stored_config(config):
             raise UsageError(
                 f"{settings.model} is already quantized. "
@@ -167,14 +172,13 @@ class _Export:
     def _merged_model(self) -> Any:
         if self.adapter is None:
             return load_model(self.auto_class, self.spec)
-        model = load_model(
-            self.auto_class, self.spec, HEAD_MODULES if self.task == "text-classification" else ()
-        )
-        lacking, labels = model.lacking_tensors, Labels.of(model.config.id2label, model.config.problem_type)
-        model = merge_adapter(model, self.adapter)
-        if absent := [name for name in lacking if name not in model.merged_tensors]:
+        loaded = load_for(self.description, self.spec, repack=False)
+        model = loaded.model
+        labels = Labels.of(model.config.id2label, model.config.problem_type)
+        merged = merge_adapter(model, self.adapter)
+        if absent := [name for name in loaded.lacking if name not in merged.supplies]:
             raise ModelError(f"neither the model nor its adapter has these tensors: {abridge(absent)}")
-        if self.task == "text-classification":
+        if self.description.output == "label":
             _set_labels(model.config, labels.for_adapter(self.adapter, model.config.num_labels))
             return model
         base = model.generation_config

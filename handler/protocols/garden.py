@@ -8,20 +8,19 @@ from .base import Call
 from .predict import Predict
 
 GARDEN_ROUTE = "/predictions/peft_serving"
-_TEXT_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 10, "max_length": 200}
+# Both are by the task's output.
 _DEFAULTS: dict[str, Json] = {
-    "text-generation": _TEXT_DEFAULTS,
-    "seq2seq": _TEXT_DEFAULTS,
-    "text-to-image": {"steps": 25, "format": "jpeg"},
+    "text": {"temperature": 1.0, "top_p": 1.0, "top_k": 10, "max_length": 200},
+    "image": {"steps": 25, "format": "jpeg"},
 }
-_ANSWER_FIELDS = {"text-classification": "index", "text-to-image": "image"}
+_ANSWER_FIELDS = {"label": "index", "image": "image"}
 
 
 class Garden(Predict):
     """As in that container, a field that the task does not know is ignored."""
 
     def __init__(self, body: Json, call: Call) -> None:
-        self._task = call.served["task"]
+        self._output = call.served["output"]
         self._raw: set[int] = set()
         super().__init__(body, call)
 
@@ -39,12 +38,12 @@ class Garden(Predict):
         if raw:
             self._raw.add(index)
         given = {name: value for name, value in fields.items() if value is not None}
-        options = _DEFAULTS.get(self._task, {}) | given
+        options = _DEFAULTS.get(self._output, {}) | given
         return {name: value for name, value in options.items() if name in self.call.served["options"]}
 
     def prediction(self, result: Json, index: int) -> Any:
-        if self._task in _ANSWER_FIELDS:
-            return result[_ANSWER_FIELDS[self._task]]
+        if self._output in _ANSWER_FIELDS:
+            return result[_ANSWER_FIELDS[self._output]]
         if "text" not in result:
             return result
         prompt = self.instances[index].get("prompt")

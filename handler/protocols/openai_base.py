@@ -60,10 +60,10 @@ class OpenAiCodec(Codec):
     def read(self, shape: type[_Body], body: Json, call: Call, needs: str) -> tuple[_Body, Json]:
         """The route's own fields, and the native options that all instances get.
 
-        `needs` is an option that only a task which suits this route has.
+        `needs` is the feature that a task must have for this route.
         """
         served = call.served
-        if needs not in served["options"]:
+        if needs not in served["features"]:
             raise BadRequest(f"this route does not suit a {served['task']} model; use /predict")
         try:
             fields = shape.model_validate(without_nulls(body))

@@ -31,7 +31,7 @@ class Images(OpenAiCodec):
     sources: ClassVar = {"width": "size", "height": "size", "format": "output_format"}
 
     def __init__(self, body: Json, call: Call) -> None:
-        fields, options = self.read(_ImageBody, body, call, needs="width")
+        fields, options = self.read(_ImageBody, body, call, needs="images")
         if fields.size != "auto":
             options["width"], options["height"] = map(int, fields.size.split("x"))
         self._format = options["format"] = fields.output_format
@@ -42,7 +42,7 @@ class Images(OpenAiCodec):
         return (
             "instances" not in body
             and {"prompt", "model"} <= body.keys()
-            and "width" in call.served["options"]
+            and "images" in call.served["features"]
         )
 
     def reply(self, results: list[Json]) -> Json:

@@ -131,7 +131,7 @@ class Completions(_Text):
     sources: ClassVar = {"json_schema": "response_format"}
 
     def __init__(self, body: Json, call: Call) -> None:
-        fields, options = self.read(_CompletionBody, body, call, needs="max_tokens")
+        fields, options = self.read(_CompletionBody, body, call, needs="completions")
         if "max_length" not in options:
             options.setdefault("max_tokens", 16)
         self.begin(fields, [{"prompt": prompt} for prompt in fields.prompt], options)
@@ -179,7 +179,7 @@ class Chat(_Text):
     sources: ClassVar = {"json_schema": "response_format", "logprobs": "top_logprobs"}
 
     def __init__(self, body: Json, call: Call) -> None:
-        fields, options = self.read(_ChatBody, body, call, needs="messages")
+        fields, options = self.read(_ChatBody, body, call, needs="chat")
         if (limit := fields.max_completion_tokens) and options.setdefault("max_tokens", limit) != limit:
             raise BadRequest("give either this or max_completion_tokens", "max_tokens")
         options.setdefault("max_length", _WHOLE_CONTEXT)

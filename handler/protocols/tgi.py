@@ -53,7 +53,7 @@ class Tgi(Predict):
             self._echoed.add(index)
         if "grammar" in options:
             options["json_schema"] = _schema(options.pop("grammar"))
-        if "temperature" not in self.call.served["options"]:
+        if self.call.served["output"] != "text":
             return options
         # TGI is greedy unless it is told to sample, or is given an option that only sampling has a use for.
         shaped = any(options.get(name, plain) != plain for name, plain in _PLAIN_SAMPLING.items())

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..errors import ModelError, import_extra
 from ..messages import Json
@@ -44,26 +43,15 @@ class BitsAndBytesMode(QuantizationMode, ABC):
             if not isinstance(layer, layers.Linear4bit | layers.Linear8bitLt):
                 continue
             wanted = [layer.out_features, layer.in_features]
-            if f"{name}.weight" in getattr(model, "lacking_tensors", ()):
-                # An adapter brings this layer, so there is nothing to quantize.
-                plain = nn.Linear(
-                    layer.in_features,
-                    layer.out_features,
-                    layer.bias is not None,
-                    layer.weight.device,
-                    self.dtype,
-                )
-                model.set_submodule(name, plain)
             # transformers checks no tensor of a layer that it quantizes.
-            elif (found := self.shape(layer)) is None:
+            if (found := self.shape(layer)) is None:
                 raise ModelError(f"the checkpoint lacks the {self.name} scales of {name}")
-            elif found != wanted:
+            if found != wanted:
                 raise ModelError(
                     f"{name}.weight is stored with the shape {found}, but config.json calls for {wanted}"
                 )
-            else:
-                self.adjust(layer)
-                layer.dense_weight = partial(self._dense_weight, layer)
+            self.adjust(layer)
+            layer.dense_weight = partial(self._dense_weight, layer)
         return model
 
     def _dense_weight(self, layer: Any) -> torch.Tensor:

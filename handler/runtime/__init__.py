@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from ..adapters.config import adapter_to_merge
 from ..adapters.root import AdapterRoot
+from ..descriptions import TASKS, describe
 from ..errors import BadRequest, MarulaError, ModelError, Unavailable
 from ..failures import explain, is_out_of_memory
 from ..messages import Event, Json, Request
-from ..registry import TASKS
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
 from ..storage.progress import abridge, format_size
 from ..tasks.base import Job, Task
@@ -40,6 +40,7 @@ class Runtime:
         self._name = name or self.settings.model
         self._base_model = None if name else self.settings.model
         self.task_name = settings.task_name or detect_task(spec.folder, spec.adapters.get(DEFAULT_ADAPTER))
+        self._description = describe(self.task_name)
         self.task: Task = TASKS.load(self.task_name)(spec)
         for adapter, folder in spec.adapters.items():
             self.task.load_adapter(adapter, folder)
@@ -60,6 +61,8 @@ class Runtime:
             "model": self._name,
             "base_model": self._base_model,
             "task": self.task_name,
+            "output": self._description.output,
+            "features": list(self._description.features),
             "precision": str(self.dtype).removeprefix("torch."),
             "device": str(self.device),
             "adapters": self._adapters,

@@ -4,9 +4,10 @@ import copy
 from pathlib import Path
 from typing import Any
 
+from ..models.files import explained, load_generation_config
 from ..text.generation_defaults import stop_tokens
 from .base import ModelSpec
-from .loading import explained, load_generation_config, load_tokenizer
+from .loading import load_tokenizer
 
 
 def has_tokenizer(folder: Path) -> bool:

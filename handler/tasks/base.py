@@ -3,28 +3,13 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
 from ..errors import MarulaError
 from ..messages import Event, Json
-from ..settings import Settings
-
-if TYPE_CHECKING:
-    import torch
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    """A model whose files are on disk, and how it is to be loaded."""
-
-    folder: Path
-    settings: Settings
-    device: "torch.device"
-    dtype: "torch.dtype"
-    # The folders of the adapters that are known at start-up, by name.
-    adapters: dict[str, Path]
+from ..models.spec import ModelSpec as ModelSpec
 
 
 class Options(BaseModel):

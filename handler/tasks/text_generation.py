@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from transformers import AutoModelForCausalLM
-
 from ..adapters.bank import AdapterBank
+from ..descriptions import TEXT_GENERATION
 from ..engine.build import build_engine
 from ..engine.sequence import Sequence
 from ..errors import BadRequest
 from ..messages import Event, Json
+from ..models.loading import load_for
 from ..text.generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
 from ..text.prompting import Prompting
 from .adapter_files import adapter_generation_config, adapter_tokenizer
@@ -18,7 +18,6 @@ from .answer import Answer
 from .base import Job, ModelSpec, Task
 from .generation_options import TextGenerationOptions
 from .loading import load_tokenizer
-from .packed_loading import load_packed
 
 
 @dataclass
@@ -34,14 +33,14 @@ class TextGeneration(Task):
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         tokenizer = load_tokenizer(spec.folder, spec)
-        model = load_packed(AutoModelForCausalLM, spec)
-        self.parameter_count = model.parameter_count
+        loaded = load_for(TEXT_GENERATION, spec)
+        model, self.parameter_count = loaded.model, loaded.parameter_count
         self.capacity = spec.settings.max_batch or (256 if spec.device.type == "cuda" else 64)
         defaults = GenerationDefaults(model.generation_config, tokenizer, spec.device, num_beams=1)
         sizes = (model.get_input_embeddings().num_embeddings, model.config.get_text_config().vocab_size)
         self._promptings: dict[str | None, Prompting] = {None: Prompting(tokenizer, defaults, *sizes)}
-        self._bank = AdapterBank(model)
-        self.engine = build_engine(model, self._bank, spec.settings, self.capacity)
+        self._bank = AdapterBank(model, loaded.merged)
+        self.engine = build_engine(model, self._bank, spec.settings, self.capacity, loaded.quantization)
         self._jobs: dict[Sequence, Job] = {}
         # A cap on the whole length fits any context, where `max_tokens` might not.
         length = len(tokenizer.encode(self.warm_up_instance["prompt"])) + 8

@@ -9,22 +9,25 @@ import transformers
 
 from ..adapters.bank import AdapterBank
 from ..adapters.config import adapter_to_merge
+from ..descriptions import SEQ2SEQ, describe
 from ..errors import MarulaError, UsageError
 from ..messages import Json
+from ..models.classes import model_class
+from ..models.files import load_config
 from ..quantization.base import choose_mode, stored_config
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import Source
 from ..storage.selection import is_weights
 from ..tasks.adapter_files import adapter_tokenizer
 from ..tasks.base import ModelSpec
-from ..tasks.loading import AUTO_CLASSES, load_config, load_tokenizer
+from ..tasks.loading import load_tokenizer
 from ..tasks.seq2seq.languages import Languages
 
 
 def rehearse(settings: Settings, task: str, model: Source) -> Json:
     """Raise what the container would, or return the options that a request to this model must have."""
     # A model's own code is trusted to run in the container, which does not mean on this machine.
-    if task not in AUTO_CLASSES or settings.trust_remote_code:
+    if not describe(task).auto_class or settings.trust_remote_code:
         return {}
     adapters = {name: settings.fetcher().model(uri) for name, uri in settings.named_adapters.items()}
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +51,7 @@ def _check(spec: ModelSpec, task: str) -> Json:
     if not adapter_to_merge(spec.settings, spec.adapters):
         for name, folder in spec.adapters.items():
             AdapterBank(hollow).load(name, folder)
-    languages = Languages(tokenizer, transformers.GenerationConfig()).names if task == "seq2seq" else []
+    languages = Languages(tokenizer, transformers.GenerationConfig()).names if task == SEQ2SEQ.name else []
     return {"target_lang": languages[0]} if languages else {}
 
 
@@ -56,7 +59,7 @@ def _hollow_model(config: Any, task: str, folder: Path) -> Any:
     """Each tensor is a view of one number: it takes no memory, yet unlike a meta tensor it can be read."""
     try:
         with torch.device("meta"):
-            model = getattr(transformers, AUTO_CLASSES[task]).from_config(config, dtype=torch.float32)
+            model = model_class(describe(task), config).from_config(config, dtype=torch.float32)
     except ValueError:
         raise UsageError(
             f"{folder} is a {config.model_type} model, which cannot do {task}; leave --task out"

@@ -120,7 +120,8 @@ def test_an_adapter_saved_by_transformers_4_is_served_and_merged(tmp_path):
     runtime = start(base, adapter=str(old))
     assert tiny.logprob_drift(runtime, base, prompts, new) < 1e-5 < tiny.logprob_drift(runtime, base, prompts)
     ids = torch.arange(3, 20)[None]
-    merged = merge_adapter(tiny.reference_model(base), old)
+    merged = tiny.reference_model(base)
+    merge_adapter(merged, old)
     torch.testing.assert_close(merged(ids).logits, tiny.reference_model(base, new)(ids).logits)
 
 

@@ -4,16 +4,28 @@ import pytest
 import torch
 from peft import IA3Config, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from marula.adapters.bank import AdapterBank
-from marula.adapters.merging import merge_adapter, merge_if_needed
+from marula.adapters.merging import merge_adapter
 from marula.errors import ModelError
+from marula.models.loading import load
 from marula.settings import Settings
+from marula.tasks.base import ModelSpec
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 IDS = torch.tensor([[1, 5, 77, 200, 9]])
+
+
+def loaded(base, settings, adapters):
+    return load(AutoModelForCausalLM, ModelSpec(base, settings, torch.device("cpu"), torch.float32, adapters))
+
+
+def merged(model, folder):
+    merge_adapter(model, folder)
+    return model
 
 
 def assert_same_logits(model, reference):
@@ -36,30 +48,30 @@ def assert_same_logits(model, reference):
 )
 def test_only_a_lone_default_adapter_is_merged(options, tiny_llama, tmp_path):
     folder = tiny.lora(tiny_llama, tmp_path, **options)
-    model = tiny.reference_model(tiny_llama)
     for settings, adapters in [
         (Settings(), {"named": folder}),
         (Settings(), {"default": folder, "other": folder}),
         (Settings(adapter_root="adapters"), {"default": folder}),
         (Settings(quantization="int8"), {"default": folder}),
     ]:
+        each = loaded(tiny_llama, settings, adapters)
         with pytest.raises(ModelError, match=f"{next(iter(options))}.*only when merged"):
-            AdapterBank(merge_if_needed(model, settings, adapters)).load("default", folder)
+            AdapterBank(each.model, each.merged).load("default", folder)
 
-    model = merge_if_needed(model, Settings(), {"default": folder})
-    assert AdapterBank(model).load("default", folder).edits == {}
-    assert_same_logits(model, tiny.reference_model(tiny_llama, folder))
+    lone = loaded(tiny_llama, Settings(), {"default": folder})
+    assert AdapterBank(lone.model, lone.merged).load("default", folder).edits == {}
+    assert_same_logits(lone.model, tiny.reference_model(tiny_llama, folder))
 
 
 def test_an_ordinary_adapter_is_never_merged(tiny_llama, tiny_adapters):
-    model = merge_if_needed(tiny.reference_model(tiny_llama), Settings(), {"default": tiny_adapters["one"]})
+    model = loaded(tiny_llama, Settings(), {"default": tiny_adapters["one"]}).model
     assert_same_logits(model, tiny.reference_model(tiny_llama))
 
 
 def test_other_peft_methods_merge_if_they_can(tiny_llama, tmp_path):
     ia3 = get_peft_model(tiny.reference_model(tiny_llama), IA3Config(init_ia3_weights=False))
     ia3.save_pretrained(tmp_path / "ia3")
-    assert_same_logits(merge_adapter(tiny.reference_model(tiny_llama), tmp_path / "ia3"), ia3)
+    assert_same_logits(merged(tiny.reference_model(tiny_llama), tmp_path / "ia3"), ia3)
 
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     get_peft_model(tiny.reference_model(tiny_llama), config).save_pretrained(tmp_path / "prompt")
@@ -81,10 +93,10 @@ def test_other_peft_methods_merge_if_they_can(tiny_llama, tmp_path):
 def test_an_embedding_and_a_head_trained_apart_survive_merging_and_saving(options, stays_tied, tmp_path):
     base = tiny.causal_lm(tmp_path / "base", tie_word_embeddings=True)
     folder = tiny.lora(base, tmp_path / "adapter", **options)
-    merge_adapter(tiny.reference_model(base), folder).save_pretrained(tmp_path / "merged")
-    merged = tiny.reference_model(tmp_path / "merged")
-    assert merged.config.tie_word_embeddings == stays_tied
-    assert_same_logits(merged, tiny.reference_model(base, folder))
+    merged(tiny.reference_model(base), folder).save_pretrained(tmp_path / "merged")
+    saved = tiny.reference_model(tmp_path / "merged")
+    assert saved.config.tie_word_embeddings == stays_tied
+    assert_same_logits(saved, tiny.reference_model(base, folder))
 
 
 @pytest.mark.parametrize(("new_name", "message"), [(None, "lacks"), ("gone.lora_A.weight", "match nothing")])

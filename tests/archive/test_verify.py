@@ -8,8 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from marula.archive import answers
-from marula.registry import Registry
+from marula.descriptions import TaskDescription
 from tests import tiny, tiny_classifiers, tiny_diffusion, tiny_seq2seq
 from tests.archive.support import altered, entries, leaves_a_mark, stub_model
 from tests.folders import marula
@@ -236,8 +235,7 @@ def test_swapped_labels_fail(tmp_path, verify):
 
 
 def test_a_task_without_a_reference_is_started_but_not_compared(mar, verify, monkeypatch):
-    names = Registry.names
-    monkeypatch.setattr(Registry, "names", lambda self: [] if self is answers.REFERENCES else names(self))
+    monkeypatch.setattr("marula.descriptions.describe", TaskDescription)
     code, checks = verify(mar)
     assert (code, checks["start"]["status"], checks["answers"]["status"]) == (0, "ok", "unchecked")
 

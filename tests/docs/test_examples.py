@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from marula import cli
-from marula.registry import TASKS
+from marula.descriptions import TASKS
 from marula.runtime.instances import check_instance
 from tests import servers, tiny
 from tests.docs import manual

@@ -9,8 +9,8 @@ import pytest
 
 from marula import __version__, cli
 from marula.archive.layout import FORMAT
+from marula.descriptions import TASKS
 from marula.protocols.routes import ROUTES
-from marula.registry import TASKS
 from marula.settings import Settings, variables_of
 from tests.docs import manual
 

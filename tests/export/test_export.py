@@ -11,7 +11,7 @@ from marula.export.quality import read_passages
 from tests import tiny, tiny_classifiers, tiny_seq2seq
 from tests.fake_gcs import FakeGcs
 from tests.folders import marula
-from tests.quantization.checkpoints import FIXTURES, changed_copy, distance, load
+from tests.quantization.checkpoints import FIXTURES, changed_copy, distance, load, loaded
 
 IDS = torch.arange(3, 33)[None]
 
@@ -211,7 +211,7 @@ def test_a_head_that_nobody_trained_is_refused(refusal, tiny_adapters):
 def test_a_quantized_export_loads_in_its_mode(export, out, tiny_llama, tiny_adapters, mode, error):
     export(tiny_adapters["one"], "--merge", "--quantization", mode)
     model = load(out)
-    assert (model.quantization_mode, model.config.use_cache) == (mode, True)
+    assert (loaded(out).quantization, model.config.use_cache) == (mode, True)
     assert distance(model(IDS).logits, logits(tiny_llama, tiny_adapters["one"])) < error
     assert (out / "model.safetensors").stat().st_size < 0.6 * (
         tiny_llama / "model.safetensors"

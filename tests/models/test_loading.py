@@ -13,7 +13,7 @@ from marula.models import placement
 from marula.quantization.base import choose_mode
 from marula.tasks.loading import load_model, load_tokenizer
 from tests import tiny
-from tests.quantization.checkpoints import changed_copy, load, spec
+from tests.quantization.checkpoints import changed_copy, load, loaded, spec
 
 IDS = torch.arange(3, 13)[None]
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -31,7 +31,8 @@ def assert_same_model(folder, original):
 def test_loads_quietly_what_transformers_loads(folder, capfd):
     model = load(folder)
     assert capfd.readouterr() == ("", "")
-    assert (model.lacking_tensors, model.quantization_mode, model.training) == ([], None, False)
+    result = loaded(folder)
+    assert (result.lacking, result.quantization, result.merged, model.training) == ([], None, None, False)
     assert_same_model(folder, folder)
 
 
@@ -58,7 +59,8 @@ def test_a_shard_that_is_missing_or_cut_short_is_named(tiny_llama, tmp_path, dam
 
 def test_only_the_named_modules_may_be_lacking(folder):
     model = load_model(AutoModelForSequenceClassification, spec(folder), ["score"], num_labels=5)
-    assert (model.lacking_tensors, model.score.out_features) == (["score.weight"], 5)
+    assert model.score.out_features == 5
+    assert loaded(folder, AutoModelForSequenceClassification, ["score"]).lacking == ["score.weight"]
     with pytest.raises(ModelError, match=r"score\.weight"):
         load(folder, auto_class=AutoModelForSequenceClassification)
 

@@ -126,6 +126,7 @@ _VALUES = st.recursive(
 @given(st.dictionaries(_NAMES, _VALUES, max_size=3))
 def test_any_body_is_read_or_refused(fields):
     served = {"model": "m", "task": "t", "adapters": [], "adapter_root": False}
+    served |= {"output": "text", "features": ["completions", "chat", "images"]}
     served["options"] = [*TextGenerationOptions.model_fields, "width"]
     for route, body in [
         ("/v1/chat/completions", {"messages": CHAT["messages"]} | fields),

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from marula.models import loading
 from marula.quantization.int4 import Int4Weights
 from marula.settings import Settings
 from marula.tasks.base import ModelSpec
@@ -29,6 +30,10 @@ def spec(folder, dtype=torch.float32, device="cpu", **settings):
 
 def load(folder, dtype=torch.float32, device="cpu", auto_class=AutoModelForCausalLM, **settings):
     return load_model(auto_class, spec(folder, dtype, device, **settings))
+
+
+def loaded(folder, auto_class=AutoModelForCausalLM, may_lack=(), **settings):
+    return loading.load(auto_class, spec(folder, **settings), may_lack)
 
 
 def distance(found, wanted):

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from marula.errors import ModelError, UsageError
 from tests import tiny
-from tests.quantization.checkpoints import changed_copy, distance, load
+from tests.quantization.checkpoints import changed_copy, distance, load, loaded
 
 PROBE = "model.layers.0.mlp.up_proj"
 IDS = torch.arange(3, 43).view(2, 20)
@@ -31,7 +31,7 @@ def test_a_saved_checkpoint_answers_as_in_transformers_and_alike_in_any_batch(sa
         if hasattr(layer, "state"):
             layer.state.threshold = 0.0
 
-    assert model.quantization_mode == mode
+    assert loaded(folder).quantization == mode
     assert distance(model(IDS).logits, reference(IDS).logits) < 0.01
     assert distance(model(IDS).logits[:1], model(IDS[:1]).logits) < 1e-4
 

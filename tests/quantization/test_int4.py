@@ -9,7 +9,6 @@ from marula.errors import ModelError, UsageError
 from marula.kernels.linear import PackedLinear, PanelLinear
 from marula.quantization.dequantize import load_dequantized
 from marula.quantization.int4_layers import int4_linear
-from marula.tasks.loading import load_model
 from tests import tiny
 from tests.quantization import checkpoints
 from tests.quantization.checkpoints import FIXTURES, NAMES, changed_copy, distance, load, random_weights
@@ -49,7 +48,7 @@ def test_answers_as_the_tool_that_wrote_the_checkpoint(name):
     assert type(plain.get_submodule(PROBE)) is torch.nn.Linear
     assert distance(plain(expected["input_ids"]).logits, expected["logits"]) < 0.005
     assert distance(model(expected["input_ids"]).logits, plain(expected["input_ids"]).logits) < 5e-4
-    assert model.quantization_mode == name.split("-")[0]
+    assert checkpoints.loaded(FIXTURES / name).quantization == name.split("-")[0]
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq"])
@@ -68,9 +67,9 @@ def test_layers_that_store_their_weight_transposed(tmp_path, method):
 
 
 def test_a_classifier_can_be_built_on_a_quantized_decoder():
-    model = load_model(AutoModelForSequenceClassification, checkpoints.spec(FIXTURES / "gptq"), ["score"])
-    assert model.lacking_tensors == ["score.weight"]
-    assert isinstance(model.get_submodule(PROBE), PackedLinear)
+    loaded = checkpoints.loaded(FIXTURES / "gptq", AutoModelForSequenceClassification, ["score"])
+    assert loaded.lacking == ["score.weight"]
+    assert isinstance(loaded.model.get_submodule(PROBE), PackedLinear)
 
 
 def test_tensor_names_may_lack_the_base_prefix(tmp_path):

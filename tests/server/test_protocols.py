@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from marula.descriptions import describe
 from marula.errors import MarulaError
 from marula.messages import Event
 from marula.protocols import body as limits
@@ -170,7 +171,8 @@ def test_garden_defaults_hold_for_each_instance_apart(service):
     ],
 )
 def test_garden_answers_other_tasks_with_the_bare_value(task, result, prediction):
-    codec = Garden({"instances": ["a"]}, Call("id", GARDEN_ROUTE, {"task": task, "options": ["prompt"]}))
+    served = {"output": describe(task).output, "options": ["prompt"]}
+    codec = Garden({"instances": ["a"]}, Call("id", GARDEN_ROUTE, served))
     assert codec.instances == [{"prompt": "a"}]
     assert codec.reply([result]) == {"predictions": [prediction]}
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
 
+from ...descriptions import TEXT_CLASSIFICATION
 from ...messages import Json
-from ...tasks.loading import load_config
+from ...models.files import load_config
 from ...weights.configs import CONFIG, read_config
 from .base import Comparison
 from .plain import SAMPLE_TEXTS, TransformersReference
@@ -16,7 +16,7 @@ _TINY = 1e-20
 
 
 class ClassificationReference(TransformersReference):
-    auto_class = AutoModelForSequenceClassification
+    description = TEXT_CLASSIFICATION
     unit = "nats a label"
     fields = ("prompt", "text_pair")
 

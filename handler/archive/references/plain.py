@@ -4,11 +4,14 @@ import re
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
+from ...descriptions import TaskDescription
+from ...models.classes import model_class
+from ...models.files import load_config, weight_options
 from ...quantization.base import choose_mode, stored_config
 from ...quantization.bnb import BitsAndBytesMode
 from ...quantization.dequantize import load_dequantized
 from ...tasks.adapter_files import adapter_tokenizer
-from ...tasks.loading import load_config, load_tokenizer, weight_options
+from ...tasks.loading import load_tokenizer
 from ...weights.configs import CONFIG
 from .base import Reference
 
@@ -20,7 +23,7 @@ SAMPLE_TEXTS = (
 
 
 class TransformersReference(Reference):
-    auto_class: ClassVar[Any]
+    description: ClassVar[TaskDescription]
     # For differences in log-probability. In 8bit, transformers differs from itself by 0.35 when only its
     # attention kernel changes, because activations are rounded.
     tolerances: ClassVar = {
@@ -75,9 +78,10 @@ class TransformersReference(Reference):
             "adapter_kwargs": {"subfolder": CONFIG},
         }
         config = load_config(spec)
+        auto_class = model_class(self.description, config)
         wanted = spec.settings.quantization if spec.settings.quantization in ("8bit", "4bit") else None
         mode = choose_mode(wanted, stored_config(config), spec.dtype)
         if isinstance(mode, BitsAndBytesMode):
-            load = partial(self.auto_class.from_pretrained, spec.folder, dtype=spec.dtype, **options)
+            load = partial(auto_class.from_pretrained, spec.folder, dtype=spec.dtype, **options)
             return mode.load_model(load, config).eval()
-        return load_dequantized(self.auto_class, spec.folder, spec.dtype, **options)
+        return load_dequantized(auto_class, spec.folder, spec.dtype, **options)

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList
 
+from ...descriptions import SEQ2SEQ, TEXT_GENERATION
 from ...errors import BadRequest
 from ...messages import Json
+from ...models.files import load_config, load_generation_config
 from ...tasks.adapter_files import adapter_generation_config
-from ...tasks.loading import load_config, load_generation_config
 from ...tasks.seq2seq.languages import Languages
 from .base import Comparison
 from .plain import SAMPLE_TEXTS, TransformersReference
@@ -109,7 +110,7 @@ class _TextReference(TransformersReference):
 
 
 class TextGenerationReference(_TextReference):
-    auto_class = AutoModelForCausalLM
+    description = TEXT_GENERATION
     fields = ("prompt", "messages", "max_tokens")
 
     def samples(self) -> list[Json]:
@@ -124,7 +125,7 @@ class TextGenerationReference(_TextReference):
 
 
 class Seq2SeqReference(_TextReference):
-    auto_class = AutoModelForSeq2SeqLM
+    description = SEQ2SEQ
     fields = ("prompt", "max_tokens", "source_lang", "target_lang")
 
     def samples(self) -> list[Json]:

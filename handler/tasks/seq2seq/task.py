@@ -6,18 +6,17 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForSeq2SeqLM
 
 from ...adapters.bank import AdapterBank
-from ...adapters.merging import merge_if_needed
+from ...descriptions import SEQ2SEQ
 from ...devices import free_memory
 from ...engine.sampling import sample
 from ...errors import BadRequest
-from ...kernels.linear import pack_linears
 from ...messages import Event, Json
+from ...models.loading import load_for
 from ..adapter_files import adapter_generation_config, adapter_tokenizer
 from ..base import Job, ModelSpec, Task
-from ..loading import load_model, load_tokenizer
+from ..loading import load_tokenizer
 from .decoders import SharedDecoder, SoloDecoder, agree, encode
 from .fusion import fuse_t5_modules
 from .layout import layout_of
@@ -36,18 +35,18 @@ class Seq2Seq(Task):
     warm_up_instance: ClassVar[Json] = {"prompt": "A", "max_tokens": 2}
 
     def __init__(self, spec: ModelSpec) -> None:
-        model = merge_if_needed(load_model(AutoModelForSeq2SeqLM, spec), spec.settings, spec.adapters)
+        loaded = load_for(SEQ2SEQ, spec)
+        model = loaded.model
         self.spec, self.model = spec, model
-        self.parameter_count = model.num_parameters()
+        self.parameter_count = loaded.parameter_count
         self.capacity = spec.settings.max_batch or 64
         tokenizer = load_tokenizer(spec.folder, spec)
         self._reader = Reader(model, tokenizer, model.generation_config, spec.settings.max_model_len)
         self._adapter_readers: dict[str | None, Reader] = {}
         if languages := self._reader.languages.names:
             vars(self)["warm_up_instance"] = self.warm_up_instance | {"target_lang": languages[0]}
-        pack_linears(model)
         fuse_t5_modules(model)
-        self._bank = AdapterBank(model)
+        self._bank = AdapterBank(model, loaded.merged)
         self._solo = SoloDecoder(model, self._bank)
         self._slots, self._shared = self._plan_decoding()
         self._waiting: dict[Job, None] = {}

@@ -20,12 +20,14 @@ _PADDING = {"cpu": 1.15, "mps": 2, "cuda": 2}
 
 
 class Runner:
-    def __init__(self, model: Any, bank: AdapterBank, samples: Sequence[Text]) -> None:
+    def __init__(
+        self, model: Any, bank: AdapterBank, samples: Sequence[Text], quantization: str | None
+    ) -> None:
         """`samples` are a few short texts of unequal length."""
         self.device_type: str = model.device.type
         self.padded = PaddedClassifier(model, bank)
         self.padded.config.use_cache = False
-        exact = model.dtype == torch.float32 and not getattr(model, "quantization_mode", None)
+        exact = model.dtype == torch.float32 and not quantization
         self._tolerance = 1e-3 if exact else 5e-2
         # Long-context rotary scaling switches on for a whole batch, once one text is past this length.
         rotary = getattr(self.padded.config, "rope_parameters", None) or {}

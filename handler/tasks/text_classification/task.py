@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import Field
-from transformers import AutoModelForSequenceClassification
 
 from ...adapters.bank import Adapter, AdapterBank
-from ...adapters.merging import merge_if_needed
 from ...adapters.tensors import some
+from ...descriptions import TEXT_CLASSIFICATION
 from ...errors import BadRequest, ModelError
 from ...failures import explain
-from ...kernels.linear import pack_linears
 from ...messages import Event, Json
+from ...models.loading import load_for
 from ..adapter_files import adapter_tokenizer
 from ..base import Job, ModelSpec, Options, Task
-from ..loading import HEAD_MODULES, load_model, load_tokenizer
+from ..loading import load_tokenizer
 from .labels import Labels
 from .padded import Text
 from .runner import Runner
@@ -54,15 +53,14 @@ class TextClassification(Task):
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
-        model = load_model(AutoModelForSequenceClassification, spec, may_lack=HEAD_MODULES)
-        self.lacking: list[str] = model.lacking_tensors
+        loaded = load_for(TEXT_CLASSIFICATION, spec)
+        model, self.lacking = loaded.model, loaded.lacking
         if self.lacking and not (spec.adapters or spec.settings.adapter_root):
             raise ModelError(
                 f"{spec.folder} has no trained classification head: it lacks {some(self.lacking)}. "
                 "Serve a fine-tuned model, or add an adapter that was saved with its head."
             )
-        model = merge_if_needed(model, spec.settings, spec.adapters)
-        self.parameter_count = model.num_parameters()
+        self.parameter_count = loaded.parameter_count
         self.capacity = spec.settings.max_batch or (128 if spec.device.type == "cpu" else 512)
         self.vocabulary = len(model.get_input_embeddings().weight)
         self.takes_type_ids = "token_type_ids" in inspect.signature(model.forward).parameters
@@ -70,9 +68,10 @@ class TextClassification(Task):
         self.base = _Variant(None, load_tokenizer(spec.folder, spec), labels)
         self.context = _context_length(model, self.base.tokenizer, spec.settings.max_model_len)
 
-        pack_linears(model)
-        self.bank = AdapterBank(model)
-        self.runner = Runner(model, self.bank, [self._encode(self.base, *each, True) for each in _SAMPLES])
+        self.bank = AdapterBank(model, loaded.merged)
+        self.runner = Runner(
+            model, self.bank, [self._encode(self.base, *each, True) for each in _SAMPLES], loaded.quantization
+        )
         self.variants: dict[str, _Variant] = {}
         self.jobs: dict[Job, None] = {}
         self.tokens_read = 0

@@ -14,11 +14,14 @@ from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING,
 
 from ...adapters.tensors import some
 from ...errors import ModelError, UsageError
+from ...models.files import explained, weight_options
+from ...models.mapped_files import MappedFiles
+from ...models.strictness import refuse_unread
 from ...quantization.base import choose_mode
 from ...quantization.bnb import BitsAndBytesMode
 from ...weights.configs import CONFIG, PIPELINE_CONFIG, Config, read_config
 from ..base import ModelSpec
-from ..loading import explained, load_model, load_tokenizer, weight_options
+from ..loading import load_model, load_tokenizer
 
 DPM_SOLVER_STEPS = 25
 _DENOISERS = ("unet", "transformer", "decoder")
@@ -161,11 +164,18 @@ def _load_part(part_class: Any, folder: Path, spec: ModelSpec) -> Any:
     mode = choose_mode(wanted, read_config(folder / CONFIG).get("quantization_config"), spec.dtype)
     if isinstance(mode, BitsAndBytesMode) and spec.device.type == "cpu":
         raise UsageError(f"diffusers runs {mode.name} only on a GPU; on a CPU, use int8 on plain weights")
-    return mode.load_denoiser(partial(_load_diffusers_model, part_class, folder, spec, **options))
+    mapped = MappedFiles()
+    model = mode.load_denoiser(partial(_load_diffusers_model, part_class, folder, spec, mapped, **options))
+    mapped.detach(model)
+    return model
 
 
-def _load_diffusers_model(model_class: Any, folder: Path, spec: ModelSpec, **options: Any) -> Any:
+def _load_diffusers_model(
+    model_class: Any, folder: Path, spec: ModelSpec, mapped: MappedFiles, **options: Any
+) -> Any:
     model, report = model_class.from_pretrained(folder, dtype=spec.dtype, output_loading_info=True, **options)
     if report["missing_keys"]:
         raise ModelError(f"{folder} lacks these tensors: {some(sorted(report['missing_keys']))}")
+    refuse_unread(report["unexpected_keys"], model, folder)
+    mapped.note(model)
     return model.requires_grad_(False)

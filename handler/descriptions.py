@@ -1,0 +1,114 @@
+"""What each task is, known without importing torch. Every command and protocol asks here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from .messages import Json
+from .registry import Registry
+
+# The layout of a model's files: one stack of layers, two, or a diffusers pipeline.
+Layout = Literal["one stack", "encoder-decoder", "pipeline"]
+
+
+@dataclass(frozen=True)
+class TaskDescription:
+    name: str
+    # Its `Task`, and the `Reference` that `verify` compares it with, as "module:Class".
+    implementation: str | None = None
+    reference: str | None = None
+
+    # What a prediction is: "text", "label" or "image".
+    output: str | None = None
+    # The routes that it suits besides the predict route: "completions", "chat" and "images".
+    features: tuple[str, ...] = ()
+    # What keeps a test request short.
+    quick_options: Json = field(default_factory=dict)
+
+    # The class in transformers that loads its model, and the one for a model with a vision tower.
+    auto_class: str | None = None
+    image_text_class: str | None = None
+    # A pretrained base may lack these modules. An adapter must then bring them.
+    head_modules: tuple[str, ...] = ()
+
+    # The models that it can run. None means any.
+    layouts: tuple[Layout, ...] | None = None
+    # What it is detected by: a pattern for the end of the model's class name, or its adapter's `task_type`.
+    architectures: str | None = None
+    adapter_type: str | None = None
+
+
+TEXT_TO_IMAGE = TaskDescription(
+    "text-to-image",
+    "marula.tasks.text_to_image:TextToImage",
+    "marula.archive.references.images:ImageReference",
+    output="image",
+    features=("images",),
+    quick_options={"steps": 2},
+    layouts=("pipeline",),
+    architectures="",
+)
+TEXT_CLASSIFICATION = TaskDescription(
+    "text-classification",
+    "marula.tasks.text_classification:TextClassification",
+    "marula.archive.references.classification:ClassificationReference",
+    output="label",
+    auto_class="AutoModelForSequenceClassification",
+    head_modules=(
+        *("classifier", "pre_classifier", "score", "classification_head"),
+        *("pooler", "head", "sequence_summary", "logits_proj"),
+    ),
+    layouts=("one stack", "encoder-decoder"),
+    architectures="ForSequenceClassification",
+    adapter_type="SEQ_CLS",
+)
+SEQ2SEQ = TaskDescription(
+    "seq2seq",
+    "marula.tasks.seq2seq:Seq2Seq",
+    "marula.archive.references.text:Seq2SeqReference",
+    output="text",
+    features=("completions",),
+    quick_options={"max_tokens": 8},
+    auto_class="AutoModelForSeq2SeqLM",
+    layouts=("encoder-decoder",),
+    # Translation models have class names such as MarianMTModel.
+    architectures="ForConditionalGeneration|^(?!.*(For|EncoderModel)).*",
+    adapter_type="SEQ_2_SEQ_LM",
+)
+TEXT_GENERATION = TaskDescription(
+    "text-generation",
+    "marula.tasks.text_generation:TextGeneration",
+    "marula.archive.references.text:TextGenerationReference",
+    output="text",
+    features=("completions", "chat"),
+    quick_options={"max_tokens": 8},
+    auto_class="AutoModelForCausalLM",
+    image_text_class="AutoModelForImageTextToText",
+    layouts=("one stack",),
+    architectures="ForCausalLM|LMHeadModel|ForConditionalGeneration|^$",
+    adapter_type="CAUSAL_LM",
+)
+BUILT_IN: Mapping[str, TaskDescription] = {
+    each.name: each for each in (TEXT_GENERATION, TEXT_CLASSIFICATION, SEQ2SEQ, TEXT_TO_IMAGE)
+}
+
+TASKS = Registry("marula.tasks", "task", {name: each.implementation for name, each in BUILT_IN.items()})
+_REFERENCES = Registry("marula.references", "reference")
+_DESCRIPTIONS = Registry("marula.descriptions", "task description")
+
+
+def describe(task: str) -> TaskDescription:
+    """An installed package's task is described by that package or not at all, whatever its name."""
+    if _DESCRIPTIONS.is_added(task):
+        description: TaskDescription = _DESCRIPTIONS.load(task)
+        return description
+    return BUILT_IN[task] if task in BUILT_IN and not TASKS.is_added(task) else TaskDescription(task)
+
+
+def reference_class(task: str) -> Any:
+    """The `Reference` that `verify` compares the task with, or None."""
+    if _REFERENCES.is_added(task):
+        return _REFERENCES.load(task)
+    place = describe(task).reference
+    return resolve_name(place) if place else None
