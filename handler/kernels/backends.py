@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .interface import KernelBackend
+from .recurrent import RecurrentBackend
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,14 @@ def native_backend(device: torch.device) -> KernelBackend | None:
     if device.type not in ("cpu", "cuda"):
         return None
     backend: KernelBackend = importlib.import_module(f".{device.type}.operations", __package__)
+    return backend
+
+
+def recurrent_backend(device: torch.device) -> RecurrentBackend:
+    """Plain PyTorch stands in where a device has no kernels that work."""
+    native = device.type == "cpu" or triton_gemm(device) is not None
+    name = f".{device.type}.recurrent" if native else ".portable_recurrent"
+    backend: RecurrentBackend = importlib.import_module(name, __package__)
     return backend
 
 
