@@ -53,14 +53,14 @@ def events_of(response):
 
 def ask(service, body, route="/predict"):
     """Send a body to a `Service` in this process. Returns the status, and the JSON or the list of events."""
-    pieces = service.take(
+    chunks = service.take(
         WorkerRequest("only", route, body if isinstance(body, bytes) else json.dumps(body).encode())
     )
     while service.busy:
-        pieces += service.step()
-    assert [piece.last for piece in pieces] == [False] * (len(pieces) - 1) + [True]
-    data = b"".join(piece.data for piece in pieces)
-    return pieces[0].status, list(parse_events(data.splitlines())) if pieces[0].streamed else json.loads(data)
+        chunks += service.step()
+    assert [chunk.last for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
+    data = b"".join(chunk.data for chunk in chunks)
+    return chunks[0].status, list(parse_events(data.splitlines())) if chunks[0].streamed else json.loads(data)
 
 
 class Server:

@@ -28,8 +28,8 @@ class Call:
 class Codec(ABC):
     """One request and its reply in one wire format.
 
-    The constructor reads the body into `instances` and `stream`, or raises BadRequest. An codec with
-    no instances is answered at once, by `reply([])`.
+    The constructor reads the body into `instances` and `stream`, or raises BadRequest. It runs on one of the
+    intake's threads. A route that takes no body is answered at once, by `reply([])`.
     """
 
     # Each holds its task's options, under their native names.

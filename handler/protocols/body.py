@@ -1,6 +1,8 @@
 """Reads a request's bytes as JSON, and holds the limits on what goes in and out."""
 
 import json
+import math
+import re
 from typing import Any, NoReturn
 
 from ..errors import BadRequest, TooLarge
@@ -12,9 +14,10 @@ MAX_INSTANCES = 4096
 MAX_NESTING = 64
 # Three bytes of `[],` become about seventy in memory.
 MAX_BRACKETS = 500_000
-# Each is checked on the thread that runs the model.
 MAX_VALUES = 200_000
 _TOO_DEEP = f"the body is nested more than {MAX_NESTING} levels deep"
+_TOO_MANY = f"the body holds more than {MAX_VALUES} JSON values; send it in parts"
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def check_body_size(size: int) -> None:
@@ -30,12 +33,16 @@ def read_body(raw: bytes) -> Json:
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
         raise TooLarge(f"the body holds more than {MAX_BRACKETS} opening brackets; send it in parts")
     try:
-        body = json.loads(raw, parse_constant=_refuse_constant)
+        text, numbers = raw.decode(json.detect_encoding(raw)), _Numbers()
+        body = json.loads(
+            text, parse_int=numbers.integer, parse_float=numbers.real, parse_constant=_refuse_constant
+        )
         if not isinstance(body, dict):
             raise BadRequest('the body must be a JSON object, such as {"instances": ["Hello"]}')
         _check_shape(body)
         # Half of a surrogate pair is valid in JSON, but is not text that a tokenizer takes.
-        json.dumps(body, ensure_ascii=False).encode()
+        if _SURROGATE_ESCAPE.search(text):
+            json.dumps(body, ensure_ascii=False).encode()
     except RecursionError:
         raise BadRequest(_TOO_DEEP) from None
     except UnicodeError:
@@ -51,6 +58,25 @@ def write_body(value: Any) -> bytes:
     )
 
 
+class _Numbers:
+    """Counting them as they are parsed refuses millions early, and lets other threads have the GIL."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def real(self, text: str) -> float:
+        self._count += 1
+        if self._count > MAX_VALUES:
+            raise TooLarge(_TOO_MANY)
+        if math.isinf(number := float(text)):
+            raise BadRequest(f"the number {text:.40} is too large")
+        return number
+
+    def integer(self, text: str) -> int:
+        self.real(text)
+        return int(text)
+
+
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
@@ -61,7 +87,7 @@ def _check_shape(body: Json) -> None:
     for _ in range(MAX_NESTING):
         values += sum(map(len, level))
         if values > MAX_VALUES:
-            raise TooLarge(f"the body holds more than {MAX_VALUES} JSON values; send it in parts")
+            raise TooLarge(_TOO_MANY)
         level = [
             child
             for parent in level

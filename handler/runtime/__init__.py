@@ -2,10 +2,10 @@
 
 import gc
 import logging
-import math
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 from ..adapters.config import adapter_to_merge
 from ..adapters.root import AdapterRoot
@@ -14,18 +14,15 @@ from ..errors import BadRequest, MarulaError, ModelError, Unavailable
 from ..failures import explain, is_out_of_memory
 from ..messages import Event, Json, Request
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
-from ..storage.progress import abridge, format_size
+from ..storage.progress import format_size
 from ..tasks.base import Job, Task
 from ..weights.kind import detect_task
-from .admission import Admission, Waiting
-from .instances import check_instance, shown
-from .intake import Intake
+from .admission import Admission
+from .intake import Intake, Turns
+from .preparer import Preparer, Waiting
 from .startup import fetch_while_importing, specify
 
 log = logging.getLogger(__name__)
-
-# How long a host lets one request's instances be checked before the others get a step.
-READING_SECONDS = 0.02
 
 
 class Runtime:
@@ -45,10 +42,14 @@ class Runtime:
         for adapter, folder in spec.adapters.items():
             self.task.load_adapter(adapter, folder)
         self._adapters = list(spec.adapters)
-        self._merged = adapter_to_merge(spec.settings, spec.adapters) is not None
-        self._admission = Admission(self.task, self._root, settings.max_loaded_adapters)
-        self._intake = Intake(self._admission.enter)
-        self._in_doubt, self._step_seconds = False, 0.0
+        merged = adapter_to_merge(spec.settings, spec.adapters) is not None
+        self._preparer, self._intake = Preparer(self.task, self._adapters, merged, self._root), Intake()
+        self._admission = Admission(
+            self.task, self._preparer, self._intake, self._root, settings.max_loaded_adapters
+        )
+        # The requests that the intake has, with their sizes.
+        self._reading: dict[str, tuple[Future[list[Waiting]], int]] = {}
+        self._in_doubt = False
         self._warm_up("the model cannot answer a first request")
         # Left alone, a full collection would walk the model's objects in the middle of a step.
         gc.collect()
@@ -84,19 +85,35 @@ class Runtime:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        return bool(self._admission.requests or self._intake.requests) or self._in_doubt
+        return bool(self._admission.requests or self._reading) or self._in_doubt
 
-    def submit(self, request: Request, seconds: float = math.inf) -> None:
+    def submit(self, request: Request) -> None:
         """Queue all of a request's instances, or raise a MarulaError, mostly BadRequest, and queue none.
 
-        Instances that are not checked within `seconds` are checked between steps. A fault in those arrives
-        as an event, as does an adapter that cannot be fetched.
+        They are checked on this thread. An adapter that cannot be fetched is reported by an event.
         """
-        if not request.instances:
-            raise BadRequest("give at least one instance", "instances")
-        if request.id in self._admission.requests or request.id in self._intake.requests:
-            raise BadRequest("a request with the same id is still running")
-        self._intake.read(request.id, self._jobs_of(request), seconds)
+        self._check_id(request.id)
+        work = self._preparer.jobs(request, may_prepare=True)
+        try:
+            while True:
+                next(work)
+        except StopIteration as end:
+            self._admission.enter(request.id, end.value, size=0)
+        except MarulaError as error:
+            raise self._note(error) from None
+
+    def receive(self, request_id: str, read: Turns[Request], size: int) -> None:
+        """As `submit`, for a host: `read` and the checks run beside the steps, and a fault is an event.
+
+        `size` is that of the body that `read` parses, in bytes.
+        """
+        self._check_id(request_id)
+
+        def work() -> Turns[list[Waiting]]:
+            request = yield from read
+            return (yield from self._preparer.jobs(request, self._preparer.beside_steps))
+
+        self._reading[request_id] = self._intake.start(work(), size), size
 
     def step(self) -> list[Event]:
         """Advance the running jobs a little. A failure is an event of those that it hit.
@@ -106,15 +123,12 @@ class Runtime:
         if self._in_doubt and not self._admission.running:
             self._in_doubt = False
             self._warm_up("the model no longer answers")
-        # Reading and running share the time equally.
-        events = (
-            self._intake.read_on(max(READING_SECONDS, self._step_seconds)) if self._intake.requests else []
-        )
-        started = time.monotonic()
+        events = self._collect() if self._reading else []
         events += self._admission.admit()
+        started = time.monotonic()
         if self._admission.running:
             events += self._step_task()
-        self._step_seconds = time.monotonic() - started
+        self._intake.pace(time.monotonic() - started if self._admission.running else None)
         for event in events:
             if event.error:
                 self._note(event.error)
@@ -122,8 +136,11 @@ class Runtime:
 
     def abort(self, request_id: str) -> None:
         """Stop a request's work. It sends no more events."""
-        self._intake.requests.pop(request_id, None)
+        if reading := self._reading.pop(request_id, None):
+            reading[0].cancel()
         self._admission.leave(request_id)
+        if not self._admission.requests:
+            self._intake.pace(None)
 
     def run(self, instances: list[Json], stream: bool = False) -> Iterator[Event]:
         """The events of one request, for a caller that has this runtime to itself."""
@@ -144,9 +161,30 @@ class Runtime:
 
     def close(self) -> None:
         """For a process that goes on without this runtime: lets the model's memory be collected."""
+        for request_id in [*self._reading, *self._admission.requests]:
+            self.abort(request_id)
+        self._intake.close()
         if self._root:
             self._root.close()
         gc.unfreeze()
+
+    def _check_id(self, request_id: str) -> None:
+        if request_id in self._admission.requests or request_id in self._reading:
+            raise BadRequest("a request with the same id is still running")
+
+    def _collect(self) -> list[Event]:
+        """Queue the requests that the intake has finished, and return the errors of those that failed."""
+        self._intake.wait_for_fresh()
+        if not (self._admission.requests or any(future.done() for future, _ in self._reading.values())):
+            self._intake.wait_for_news()
+        errors = []
+        for request_id in [each for each, (future, _) in self._reading.items() if future.done()]:
+            future, size = self._reading.pop(request_id)
+            if isinstance(error := future.exception(), Exception):
+                errors.append(Event(request_id, 0, error=explain(error, "reading a request")))
+            else:
+                self._admission.enter(request_id, future.result(), size)
+        return errors
 
     def _step_task(self) -> list[Event]:
         try:
@@ -165,35 +203,13 @@ class Runtime:
         self._in_doubt |= error.status in (MarulaError.status, Unavailable.status)
         return error
 
-    def _jobs_of(self, request: Request) -> Iterator[Waiting]:
-        for index, instance in enumerate(request.instances):
-            try:
-                yield self._prepare(request, index, instance)
-            except Exception as error:
-                raise self._note(explain(error, "reading the request", index)) from None
-
-    def _prepare(self, request: Request, index: int, instance: Json) -> Waiting:
-        options = check_instance(self.task.options, instance)
-        job = Job(request.id, index, request.stream, None)
-        name = options.adapter or (DEFAULT_ADAPTER if DEFAULT_ADAPTER in self._adapters else BASE_MODEL)
-        if name == BASE_MODEL and self._merged:
-            raise BadRequest("the default adapter is merged into the weights, so there is no base", "adapter")
-        if name == BASE_MODEL or name in self._adapters:
-            options = options.model_copy(update={"adapter": None if name == BASE_MODEL else name})
-            job.work = self.task.prepare(options)
-            return Waiting(job, options)
-        if self._root is None:
-            choices = abridge([BASE_MODEL, *self._adapters], most=20)
-            raise BadRequest(f"unknown adapter '{shown(name)}'; choose from: {choices}", "adapter")
-        return Waiting(job, options, self._root.name_of(name))
-
     def _warm_up(self, complaint: str) -> None:
         """Answer one request. No client's text is involved, so a failure may show its whole message."""
         names = [DEFAULT_ADAPTER] if DEFAULT_ADAPTER in self._adapters else [BASE_MODEL, *self._adapters[:1]]
         for name in names:
             try:
                 instance = self.task.warm_up_instance | {"adapter": name}
-                job = self._prepare(Request("warm-up", [instance]), 0, instance).job
+                job = self._preparer.job(Job("warm-up", 0, False, None), instance, may_prepare=True).job
                 self.task.add(job)
                 while not any(_is_result(event) for event in self.task.step()):
                     pass

@@ -6,25 +6,21 @@ from collections import deque
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
 from ..adapters.lru import AdapterLru
 from ..adapters.root import AdapterRoot, Lookup, Version
 from ..failures import explain
 from ..messages import Event
-from ..tasks.base import Job, Options, Task
+from ..tasks.base import Job, Task
+from .intake import Intake
+from .preparer import Preparer, Waiting
 
 # With nothing to run, a step waits this long for an adapter, so that the host's loop does not spin.
 _IDLE_SECONDS = 0.02
-# A job with an adapter from the root is tokenized as it starts, and running jobs wait meanwhile.
+# Running jobs wait while adapters are loaded, and while a task prepares jobs on the step thread.
 _ROUND_SECONDS = 0.1
-
-
-@dataclass
-class Waiting:
-    job: Job
-    options: Options
-    # Set for an adapter from the root. The job is prepared once that is loaded, as it may bring a tokenizer.
-    root_name: str | None = None
 
 
 @dataclass
@@ -32,29 +28,43 @@ class Progress:
     """The unfinished jobs of one request."""
 
     waiting: deque[Waiting]
+    size: int
     running: dict[int, Job] = field(default_factory=dict)
     # One for each name, so that all of a request's instances see the same version of an adapter.
     lookups: dict[str, Lookup | Version] = field(default_factory=dict)
+    # The intake's work on the next jobs, whose adapters have been loaded from the root.
+    preparing: futures.Future[Exception | None] | None = None
 
 
 class Admission:
     """A round costs time for each request and each job that starts, but none for the jobs that wait."""
 
-    def __init__(self, task: Task, root: AdapterRoot | None, max_loaded_adapters: int) -> None:
+    def __init__(
+        self,
+        task: Task,
+        preparer: Preparer,
+        intake: Intake,
+        root: AdapterRoot | None,
+        max_loaded_adapters: int,
+    ) -> None:
         self.requests: dict[str, Progress] = {}
         self.running = self.waiting = 0
-        self.adapter_lru = AdapterLru(max_loaded_adapters, task.load_adapter, task.unload_adapter)
-        self._task, self._root = task, root
+        self.adapter_lru = AdapterLru(max_loaded_adapters, preparer.load_adapter, task.unload_adapter)
+        self._task, self._preparer, self._intake, self._root = task, preparer, intake, root
         self._versions: dict[Job, Version] = {}
-        self._fetches: list[futures.Future[Version]] = []
+        self._awaited: list[futures.Future[Any]] = []
 
-    def enter(self, request_id: str, jobs: list[Waiting]) -> None:
-        self.requests[request_id] = Progress(deque(jobs))
+    def enter(self, request_id: str, jobs: list[Waiting], size: int) -> None:
+        self.requests[request_id] = Progress(deque(jobs), size)
         self.waiting += len(jobs)
 
     def leave(self, request_id: str) -> None:
         if progress := self.requests.pop(request_id, None):
             self.waiting -= len(progress.waiting)
+            if progress.preparing:
+                progress.preparing.cancel()
+            for waiting in progress.waiting:
+                self._release_adapter(waiting.job)
             for job in progress.running.values():
                 # A step that failed halfway may have dropped the job already.
                 with suppress(Exception):
@@ -67,8 +77,8 @@ class Admission:
         if not self.waiting or self.running >= capacity:
             return []
         if not self.running:
-            futures.wait(self._fetches, _IDLE_SECONDS, futures.FIRST_COMPLETED)
-        self._fetches = []
+            futures.wait(self._awaited, _IDLE_SECONDS, futures.FIRST_COMPLETED)
+        self._awaited = []
         self.adapter_lru.begin_round()
         # One request never takes every place, so a small one starts at once beside a huge one.
         share = capacity - capacity // 8
@@ -79,14 +89,14 @@ class Admission:
         errors, deadline = [], time.monotonic() + _ROUND_SECONDS
         while turns and self.running < capacity and turns[0][0] < share:
             held, age, progress = heapq.heappop(turns)
-            job, from_root = progress.waiting[0].job, progress.waiting[0].root_name
+            job, unprepared = progress.waiting[0].job, progress.waiting[0].options is not None
             try:
                 if self._start_next(progress) and progress.waiting:
                     heapq.heappush(turns, (held + 1, age, progress))
             except Exception as error:
                 errors.append(job.event(error=explain(error, "starting the request", job.index)))
                 self.leave(job.request_id)
-            if from_root and time.monotonic() > deadline:
+            if unprepared and time.monotonic() > deadline:
                 break
         return errors
 
@@ -113,22 +123,58 @@ class Admission:
         return delivered
 
     def _start_next(self, progress: Progress) -> bool:
-        """Hand a request's next job to the task, unless its adapter is not ready."""
+        """Hand a request's next job to the task, unless it is not ready."""
         waiting = progress.waiting[0]
-        job = waiting.job
-        try:
-            if waiting.root_name:
-                if not (name := self._take_adapter(progress, waiting.root_name, job)):
-                    return False
-                job.work = self._task.prepare(waiting.options.model_copy(update={"adapter": name}))
-            self._task.add(job)
-        except Exception:
-            self._release_adapter(job)
-            raise
-        progress.running[job.index] = progress.waiting.popleft().job
+        if waiting.options is not None and not self._prepare_next(progress):
+            return False
+        self._task.add(waiting.job)
+        progress.running[waiting.job.index] = progress.waiting.popleft().job
         self.running += 1
         self.waiting -= 1
         return True
+
+    def _prepare_next(self, progress: Progress) -> bool:
+        first = progress.waiting[0]
+        if not self._preparer.beside_steps:
+            if self._hold_adapter(progress, first):
+                self._preparer.prepare(first)
+            return first.options is None
+        if progress.preparing is None:
+            if not (jobs := self._hold_adapters(progress)):
+                return False
+            progress.preparing = self._intake.start(self._preparer.prepare_all(jobs), progress.size)
+            self._intake.wait_for_fresh()
+        # Asked first: the intake may finish between the two questions.
+        done = progress.preparing.done()
+        if first.options is None:
+            return True
+        if done:
+            if error := progress.preparing.result():
+                raise error
+            progress.preparing = None
+            return self._prepare_next(progress)
+        self._awaited.append(progress.preparing)
+        return False
+
+    def _hold_adapters(self, progress: Progress) -> list[Waiting]:
+        """The next unprepared jobs, up to a batch, for as long as they share the first one's adapter."""
+        jobs: list[Waiting] = []
+        for waiting in islice(progress.waiting, self._task.capacity):
+            if waiting.root_name != progress.waiting[0].root_name or not self._hold_adapter(
+                progress, waiting
+            ):
+                break
+            jobs.append(waiting)
+        return jobs
+
+    def _hold_adapter(self, progress: Progress, waiting: Waiting) -> bool:
+        """Load the job's adapter from the root, if it has one there, and put that in its options."""
+        if not waiting.root_name:
+            return True
+        assert waiting.options
+        if name := self._take_adapter(progress, waiting.root_name, waiting.job):
+            waiting.options = waiting.options.model_copy(update={"adapter": name})
+        return bool(name)
 
     def _take_adapter(self, progress: Progress, root_name: str, job: Job) -> str | None:
         assert self._root
@@ -137,7 +183,7 @@ class Admission:
             found = found.version() or found
         progress.lookups[root_name] = found
         if isinstance(found, Lookup):
-            self._fetches.append(found.future)
+            self._awaited.append(found.future)
             return None
         if name := self.adapter_lru.take(found):
             self._versions[job] = found

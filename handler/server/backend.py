@@ -1,4 +1,4 @@
-"""The gateway's side of the worker: sends it orders, sorts its pieces by request, and notices its death."""
+"""The gateway's side of the worker: sends it requests, sorts its chunks by request, and notices its death."""
 
 import asyncio
 import contextlib
@@ -22,17 +22,17 @@ _WATCH_SECONDS = 10
 
 
 class Inbox:
-    """The pieces of one reply. A slow client's pile up here, and hold up nobody else."""
+    """The chunks of one reply. A slow client's pile up here, and hold up nobody else."""
 
     def __init__(self) -> None:
         self.complete = False
-        self._pieces: list[ResponseChunk] = []
+        self._chunks: list[ResponseChunk] = []
         self._error: MarulaError | None = None
         self._news = asyncio.Event()
 
-    def put(self, piece: ResponseChunk) -> None:
-        self._pieces.append(piece)
-        self.complete = piece.last
+    def put(self, chunk: ResponseChunk) -> None:
+        self._chunks.append(chunk)
+        self.complete = chunk.last
         self._news.set()
 
     def fail(self, error: MarulaError) -> None:
@@ -40,20 +40,20 @@ class Inbox:
         self._news.set()
 
     async def next(self) -> ResponseChunk:
-        """All that has come, as one piece, so that a gateway which falls behind writes less often."""
-        while not self._pieces:
+        """All that has come, as one chunk, so that a gateway which falls behind writes less often."""
+        while not self._chunks:
             if self._error:
                 raise self._error
             self._news.clear()
             await self._news.wait()
-        pieces, self._pieces = self._pieces, []
-        if len(pieces) == 1:
-            return pieces[0]
-        return pieces[-1]._replace(data=b"".join(piece.data for piece in pieces))
+        chunks, self._chunks = self._chunks, []
+        if len(chunks) == 1:
+            return chunks[0]
+        return chunks[-1]._replace(data=b"".join(chunk.data for chunk in chunks))
 
 
 class Backend:
-    """One life of an embedded worker, which takes its orders over the link."""
+    """One life of an embedded worker, which takes its requests over the link."""
 
     def __init__(self, process: WorkerProcess) -> None:
         self.process = process
@@ -72,7 +72,7 @@ class Backend:
 
     @contextlib.asynccontextmanager
     async def ask(self, route: str, body: bytes = b"") -> AsyncIterator[Inbox]:
-        """Run a request. Leaving the block before its last piece stops its work."""
+        """Run a request. Leaving the block before its last chunk stops its work."""
         if self.down.is_set():
             raise Unavailable("the worker is down; try again")
         request_id = uuid.uuid4().hex
@@ -101,8 +101,8 @@ class Backend:
     async def stats(self, seconds: float) -> Json:
         """The runtime's figures, which the worker gives between steps. It may raise TimeoutError."""
         async with asyncio.timeout(seconds), self.ask(STATS) as inbox:
-            piece = await inbox.next()
-        figures: Json = json.loads(piece.data) if piece.status == 200 else {}
+            chunk = await inbox.next()
+        figures: Json = json.loads(chunk.data) if chunk.status == 200 else {}
         return figures
 
     def fail(self, reason: str) -> None:
@@ -120,10 +120,10 @@ class Backend:
             self._writer.close()
         await asyncio.to_thread(self.process.stop)
 
-    async def _send(self, order: WorkerRequest, taken: asyncio.Event) -> None:
-        """Set `taken` once no later order can overtake this one."""
+    async def _send(self, request: WorkerRequest, taken: asyncio.Event) -> None:
+        """Set `taken` once no later request can overtake this one."""
         assert self._writer
-        self._writer.write(pack(order))
+        self._writer.write(pack(request))
         taken.set()
 
     async def _abort(self, request_id: str, taken: asyncio.Event) -> None:
@@ -134,9 +134,9 @@ class Backend:
         unpacker = Unpacker()
         while data := await source.read(READ_SIZE):
             for frame in unpacker.feed(data):
-                piece = ResponseChunk(*frame)
-                if inbox := self._inboxes.get(piece.id):
-                    inbox.put(piece)
+                chunk = ResponseChunk(*frame)
+                if inbox := self._inboxes.get(chunk.id):
+                    inbox.put(chunk)
 
     async def _follow_link(self, reader: asyncio.StreamReader) -> None:
         await self._sort(reader)
@@ -160,7 +160,7 @@ class Backend:
 
 
 class TorchServeBackend(Backend):
-    """Each order is a request to TorchServe. Any response may carry pieces of any reply."""
+    """Each request is posted to TorchServe. Any response may carry chunks of any reply."""
 
     process: TorchServe
 
@@ -179,8 +179,8 @@ class TorchServeBackend(Backend):
         await super().close()
         await self._session.close()
 
-    async def _send(self, order: WorkerRequest, taken: asyncio.Event) -> None:
-        payload = aiohttp.BytesPayload(pack(order))
+    async def _send(self, request: WorkerRequest, taken: asyncio.Event) -> None:
+        payload = aiohttp.BytesPayload(pack(request))
         async with self._session.post(
             self.process.url, data=payload, headers=self.process.headers
         ) as response:

@@ -14,10 +14,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from ..errors import BadRequest, MarulaError, Overloaded, Unavailable
+from ..errors import MarulaError, Overloaded, Unavailable
 from ..failures import explain
 from ..protocols.base import server_sent_events
-from ..protocols.body import MAX_BODY_BYTES, check_body_size, write_body
+from ..protocols.body import write_body
 from ..protocols.garden import GARDEN_ROUTE
 from ..protocols.routes import PREDICT_ROUTE, ROUTES, format_of_route
 from ..settings import Settings
@@ -25,11 +25,10 @@ from ..worker.frames import READ_SIZE, ResponseChunk
 from .backend import Backend, Inbox
 from .guard import Guard
 from .metrics import Metrics
+from .uploads import Uploads
 
 log = logging.getLogger(__name__)
 
-# The bodies of all open requests together.
-MAX_OPEN_BYTES = 8 * MAX_BODY_BYTES
 # nginx's number for a client that left before its reply ended.
 CLIENT_LEFT = 499
 _STATS_SECONDS = 2
@@ -51,7 +50,7 @@ class Gateway:
         self.metrics.ready.set_function(lambda: self._state() == "healthy")
         self._settings = settings
         self._guard = Guard(settings, loopback)
-        self._open_bytes = 0
+        self._uploads = Uploads(settings.client_timeout)
         self._overload_logged = -math.inf
 
     def application(self) -> web.Application:
@@ -132,66 +131,41 @@ class Gateway:
     async def _relay(self, route: str, request: web.Request) -> web.StreamResponse:
         started = time.monotonic()
         self._admit()
-        check_body_size(request.content_length or 0)
-        with contextlib.ExitStack() as held:
-            body = await self._read(request, held)
+        async with self._uploads.body(request) as body:
             backend = self._admit()
             self.open_requests += 1
             try:
                 async with backend.ask(route, body) as inbox:
-                    piece = await inbox.next()
-                    if piece.streamed:
+                    chunk = await inbox.next()
+                    if chunk.streamed:
                         self.metrics.first_token.observe(time.monotonic() - started)
-                    return await self._respond(request, piece, inbox)
+                    return await self._respond(request, chunk, inbox)
             finally:
                 self.open_requests -= 1
 
-    async def _read(self, request: web.Request, held: contextlib.ExitStack) -> bytes:
-        """The body, whose size counts against the server's budget until `held` closes."""
-        body = bytearray()
-
-        @held.callback
-        def release() -> None:
-            self._open_bytes -= len(body)
-
-        try:
-            while not request.content.at_eof():
-                async with asyncio.timeout(self._settings.client_timeout):
-                    part = await request.content.read(READ_SIZE)
-                body += part
-                self._open_bytes += len(part)
-                check_body_size(len(body))
-                if self._open_bytes > MAX_OPEN_BYTES:
-                    raise Overloaded("too many large requests are open; try again")
-        except TimeoutError:
-            raise web.HTTPRequestTimeout from None
-        except (web.RequestPayloadError, ConnectionError):
-            raise BadRequest("the body is cut short, or not encoded as its headers say") from None
-        return bytes(body)
-
-    async def _respond(self, request: web.Request, piece: ResponseChunk, inbox: Inbox) -> web.StreamResponse:
-        headers = {"Content-Type": f"{piece.content_type}; charset=utf-8"}
-        if piece.streamed:
+    async def _respond(self, request: web.Request, chunk: ResponseChunk, inbox: Inbox) -> web.StreamResponse:
+        headers = {"Content-Type": f"{chunk.content_type}; charset=utf-8"}
+        if chunk.streamed:
             headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        elif len(piece.data) <= READ_SIZE:
-            return web.Response(status=piece.status, body=piece.data, headers=headers)
+        elif len(chunk.data) <= READ_SIZE:
+            return web.Response(status=chunk.status, body=chunk.data, headers=headers)
         else:
-            headers["Content-Length"] = str(len(piece.data))
-        response = web.StreamResponse(status=200 if piece.streamed else piece.status, headers=headers)
+            headers["Content-Length"] = str(len(chunk.data))
+        response = web.StreamResponse(status=200 if chunk.streamed else chunk.status, headers=headers)
         try:
             await response.prepare(request)
             while True:
-                request[_OUTCOME] = piece.status
-                for start in range(0, len(piece.data), READ_SIZE):
+                request[_OUTCOME] = chunk.status
+                for start in range(0, len(chunk.data), READ_SIZE):
                     async with asyncio.timeout(self._settings.client_timeout):
-                        await response.write(piece.data[start : start + READ_SIZE])
-                if piece.last:
+                        await response.write(chunk.data[start : start + READ_SIZE])
+                if chunk.last:
                     return response
                 try:
-                    piece = await inbox.next()
+                    chunk = await inbox.next()
                 except MarulaError as error:
                     event = server_sent_events([format_of_route(request.path).error_body(error)])
-                    piece = piece._replace(status=error.status, last=True, data=event)
+                    chunk = chunk._replace(status=error.status, last=True, data=event)
         except (TimeoutError, ConnectionError):
             request[_OUTCOME] = CLIENT_LEFT
             if request.transport:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -42,6 +42,9 @@ class Task(ABC):
     options: ClassVar[type[Options]]
     # A small instance that must be answered before the server reports itself healthy.
     warm_up_instance: ClassVar[Json]
+    # Where `prepare` runs: on the "step" thread; beside the steps, "one" call at a time and never during
+    # `load_adapter`; or on "many" threads at once.
+    prepare_threads: ClassVar[Literal["step", "one", "many"]] = "step"
 
     # How many jobs the runtime hands over at a time.
     capacity: int

@@ -28,6 +28,7 @@ class _Work:
 
 class TextGeneration(Task):
     options = TextGenerationOptions
+    prepare_threads = "many"
     warm_up_instance: ClassVar[Json] = {"prompt": "Hello"}
 
     def __init__(self, spec: ModelSpec) -> None:

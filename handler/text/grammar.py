@@ -43,7 +43,7 @@ class SchemaCompiler:
             self._llguidance = llguidance = import_extra("llguidance", "llguidance", "json_schema")
             read = import_extra("llguidance.hf", "llguidance", "json_schema").from_tokenizer
             size, stops = max(vocabulary, len(tokenizer)), sorted(stop_tokens)
-            plain = llguidance.TokenizerWrapper(_PlainText(read(tokenizer, size, stops)))
+            plain = llguidance.TokenizerWrapper(_PlainText(read(tokenizer, size, stops, slices=[])))
             self._vocabulary = llguidance.LLTokenizer(plain, size, stops)
         except (UsageError, ValueError) as error:
             raise BadRequest(str(error), "json_schema") from None

@@ -44,13 +44,13 @@ class _Response:
     started: bool = False
     complete: bool = False
 
-    def add(self, piece: ResponseChunk) -> None:
-        self.unsent += piece.data
-        self.status, self.content_type, self.complete = piece.status, piece.content_type, piece.last
+    def add(self, chunk: ResponseChunk) -> None:
+        self.unsent += chunk.data
+        self.status, self.content_type, self.complete = chunk.status, chunk.content_type, chunk.last
 
 
 class MarulaHandler(BaseHandler):
-    """Behind the gateway, a request holds orders, and one open response carries every reply's pieces:
+    """Behind the gateway, a request holds frames, and one open response carries every reply's chunks:
     TorchServe's cost for a step grows with the open requests. Otherwise each request is a client's own.
     """
 
@@ -83,14 +83,14 @@ class MarulaHandler(BaseHandler):
         for index, request_id in new.items():
             self._responses[request_id] = _Response()
             if self._link and self._link.flags is not None:
-                self._take_orders(self._responses[request_id], data[index]["body"])
+                self._take_frames(self._responses[request_id], data[index]["body"])
             else:
                 self._take_request(request_id, _route_of(context, index), data[index])
         self._run(eager=bool(new))
         context.stopping_criteria = {}
         return [self._send(context, index, request_id) for index, request_id in enumerate(ids)]
 
-    def _take_orders(self, response: _Response, body: bytes) -> None:
+    def _take_frames(self, response: _Response, body: bytes) -> None:
         if self._carrier is None:
             self._carrier = response
         else:
@@ -111,21 +111,21 @@ class MarulaHandler(BaseHandler):
             body = (body if isinstance(body, str) else json.dumps(body)).encode(errors="surrogatepass")
         self._deliver(self.service.take(WorkerRequest(request_id, route, bytes(body))))
 
-    def _deliver(self, pieces: list[ResponseChunk]) -> None:
-        for piece in pieces:
+    def _deliver(self, chunks: list[ResponseChunk]) -> None:
+        for chunk in chunks:
             if self._carrier:
-                self._carrier.unsent += pack(piece)
+                self._carrier.unsent += pack(chunk)
             else:
-                self._responses[piece.id].add(piece)
+                self._responses[chunk.id].add(chunk)
 
     def _run(self, eager: bool) -> None:
-        """Step until the turn is over or a reply ends. With `eager`, any piece may be a first token."""
+        """Step until the turn is over or a reply ends. With `eager`, any chunk may be a first token."""
         started, urgent = time.monotonic(), False
         backlog = any(len(response.unsent) > CHUNK_BYTES for response in self._responses.values())
         while self.service.busy and not backlog:
-            pieces = self.service.step()
-            self._deliver(pieces)
-            urgent = urgent or any(eager or piece.last for piece in pieces)
+            chunks = self.service.step()
+            self._deliver(chunks)
+            urgent = urgent or any(eager or chunk.last for chunk in chunks)
             # Among many requests, one starts or ends in nearly every step.
             pause = min(self.service.pause, _LONGEST_TURN)
             if time.monotonic() - started >= (pause if urgent else max(pause, TURN_SECONDS)):
@@ -136,10 +136,10 @@ class MarulaHandler(BaseHandler):
 
     def _send(self, context: Any, index: int, request_id: str) -> bytes:
         response = self._responses[request_id]
-        chunk = bytes(response.unsent[:CHUNK_BYTES])
+        data = bytes(response.unsent[:CHUNK_BYTES])
         del response.unsent[:CHUNK_BYTES]
         last = response.complete and not response.unsent
-        silent = not (chunk or last or response.started or response is self._carrier)
+        silent = not (data or last or response.started or response is self._carrier)
         if silent and time.monotonic() - response.opened < SILENT_SECONDS:
             # A request that is left out of the answer stays open, with its status undecided.
             del context.request_ids[index]
@@ -153,7 +153,7 @@ class MarulaHandler(BaseHandler):
             response.started = True
         if last:
             del self._responses[request_id]
-        return chunk
+        return data
 
 
 def _route_of(context: Any, index: int) -> str:

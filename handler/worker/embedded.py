@@ -10,14 +10,14 @@ from .startup import Link
 
 
 def serve(service: Service, gateway: socket.socket) -> None:
-    """Take orders between steps, until the gateway closes the socket."""
+    """Take requests between steps, until the gateway closes the socket."""
     unpacker = Unpacker()
     selector = selectors.DefaultSelector()
     selector.register(gateway, selectors.EVENT_READ)
 
-    def send(pieces: list[ResponseChunk]) -> None:
-        if pieces:
-            gateway.sendall(b"".join(map(pack, pieces)))
+    def send(chunks: list[ResponseChunk]) -> None:
+        if chunks:
+            gateway.sendall(b"".join(map(pack, chunks)))
 
     while True:
         frames: list[Frame] = []

@@ -1,4 +1,4 @@
-"""Collects one request's events, and writes them as the pieces of its reply."""
+"""Collects one request's events, and writes them as the chunks of its reply."""
 
 from ..errors import MarulaError, TooLarge
 from ..failures import explain
@@ -9,14 +9,18 @@ from .frames import ResponseChunk
 
 
 class Reply:
-    """Nothing here raises: a failure becomes the reply's last piece."""
+    """Nothing here raises: a failure becomes the reply's last chunk."""
 
-    def __init__(self, request_id: str, codec: Codec) -> None:
+    # Set once the body has been read, which is before any result.
+    codec: Codec
+
+    def __init__(self, request_id: str, wire_format: type[Codec]) -> None:
+        self.wire_format = wire_format
         self.unsent: list[Json | str] = []
         # Until a stream's first event has gone out, a failure can still have its own status.
         self.started = False
         self.over = False
-        self._id, self._codec = request_id, codec
+        self._id = request_id
         self._results: dict[int, Json] = {}
         self._size = 0
         self._error: MarulaError | None = None
@@ -29,12 +33,12 @@ class Reply:
                 raise event.error
             if event.result is not None:
                 self._keep(event.index, event.result)
-            if self._codec.stream:
-                self.unsent += self._codec.chunks(event)
+            if self.codec.stream:
+                self.unsent += self.codec.chunks(event)
         except Exception as cause:
             self._error, self.over = explain(cause, "writing a reply"), True
 
-    def piece(self) -> ResponseChunk:
+    def chunk(self) -> ResponseChunk:
         """All that is new."""
         unsent, self.unsent = self.unsent, []
         try:
@@ -49,22 +53,22 @@ class Reply:
                 f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB; ask for less at a time"
             )
         self._results[index] = result
-        self.over = len(self._results) == len(self._codec.instances)
+        self.over = len(self._results) == len(self.codec.instances)
 
-    def _success(self, chunks: list[Json | str]) -> ResponseChunk:
+    def _success(self, unsent: list[Json | str]) -> ResponseChunk:
         if self.over:
             results = [self._results[index] for index in range(len(self._results))]
-            if not self._codec.stream:
-                return plain(self._id, 200, self._codec.reply(results))
-            chunks += self._codec.last_chunks(results)
-        data = server_sent_events(chunks)
+            if not self.codec.stream:
+                return plain(self._id, 200, self.codec.reply(results))
+            unsent += self.codec.last_chunks(results)
+        data = server_sent_events(unsent)
         self.started = True
         return ResponseChunk(self._id, 200, True, self.over, data)
 
-    def _failure(self, error: MarulaError, chunks: list[Json | str]) -> ResponseChunk:
-        body = self._codec.error_body(self._codec.explain(error))
+    def _failure(self, error: MarulaError, unsent: list[Json | str]) -> ResponseChunk:
+        body = self.wire_format.error_body(self.codec.explain(error) if hasattr(self, "codec") else error)
         if self.started:
-            return ResponseChunk(self._id, error.status, True, True, server_sent_events([*chunks, body]))
+            return ResponseChunk(self._id, error.status, True, True, server_sent_events([*unsent, body]))
         return plain(self._id, error.status, body)
 
 

@@ -11,15 +11,16 @@ from ..messages import Event, Json, Request
 from ..protocols.base import Call
 from ..protocols.body import read_body, write_body
 from ..protocols.routes import PREDICT_ROUTE, format_of, format_of_route, takes_body
-from ..runtime import READING_SECONDS, Runtime
+from ..runtime import Runtime
+from ..runtime.intake import SMALL_BYTES, Turns
 from ..settings import GARDEN_TASKS
 from .frames import ABORT, STATS, ResponseChunk, WorkerRequest
 from .reply import Reply, plain
 
 log = logging.getLogger(__name__)
 
-# Passing a piece on costs far more than a token in it does. So each open request lets all streams wait this
-# much longer for their next piece, which keeps the pieces to 4,000 a second however quick the steps are.
+# Passing a chunk on costs far more than a token in it does. So each open request lets all streams wait this
+# much longer for their next chunk, which keeps the chunks to 4,000 a second however quick the steps are.
 _PAUSE_FOR_EACH = 0.00025
 _LONGEST_PAUSE = 0.05
 
@@ -46,45 +47,52 @@ class Service:
     def describe(self) -> Json:
         return self._runtime.describe()
 
-    def take(self, order: WorkerRequest) -> list[ResponseChunk]:
-        """Start or stop a request. Refusals, and answers that need no model, come back at once."""
-        if order.route == ABORT:
-            self._drop(order.id)
+    def take(self, request: WorkerRequest) -> list[ResponseChunk]:
+        """Start or stop a request. Answers that need no model come back at once."""
+        if request.route == ABORT:
+            self._drop(request.id)
             return []
-        wire_format, codec = format_of_route(order.route), None
+        wire_format = format_of_route(request.route)
         try:
-            if order.route == STATS:
-                return [plain(order.id, 200, self._runtime.stats())]
-            body = read_body(order.body) if takes_body(order.route) else {}
-            call = Call(order.id, order.route, self.describe(), self._runtime.settings.task in GARDEN_TASKS)
-            wire_format = format_of(body, call)
-            codec = wire_format(body, call)
-            if not codec.instances:
-                return [plain(order.id, 200, codec.reply([]))]
-            self._runtime.submit(Request(order.id, codec.instances, codec.stream), READING_SECONDS)
+            if request.route == STATS:
+                return [plain(request.id, 200, self._runtime.stats())]
+            garden = self._runtime.settings.task in GARDEN_TASKS
+            call = Call(request.id, request.route, self.describe(), garden)
+            if not takes_body(request.route):
+                return [plain(request.id, 200, wire_format({}, call).reply([]))]
+            reply = Reply(request.id, wire_format)
+            self._runtime.receive(request.id, self._read(request.body, call, reply), len(request.body))
         except Exception as cause:
             error = explain(cause, "reading a request")
-            error = codec.explain(error) if codec else error
-            return [plain(order.id, error.status, wire_format.error_body(error))]
-        self._replies[order.id] = Reply(order.id, codec)
+            return [plain(request.id, error.status, wire_format.error_body(error))]
+        self._replies[request.id] = reply
         return []
 
+    def _read(self, raw: bytes, call: Call, reply: Reply) -> Turns[Request]:
+        """This runs on the intake's threads. The step loop sees `reply` again only at its first event."""
+        body = read_body(raw)
+        if len(raw) > SMALL_BYTES:
+            yield None
+        reply.wire_format = format_of(body, call)
+        reply.codec = codec = reply.wire_format(body, call)
+        return Request(call.id, codec.instances, codec.stream)
+
     def step(self) -> list[ResponseChunk]:
-        """Run one step of the model. A reply's first and last pieces are never held back."""
+        """Run one step of the model. A reply's first and last chunks are never held back."""
         for event in self._events():
             self._replies[event.request_id].take(event)
         now = time.monotonic()
         if due := now - self._flushed >= self.pause:
             self._flushed = now
-        pieces = [
-            reply.piece()
+        chunks = [
+            reply.chunk()
             for reply in self._replies.values()
             if reply.over or (reply.unsent and (due or not reply.started))
         ]
-        for piece in pieces:
-            if piece.last:
-                self._drop(piece.id)
-        return pieces
+        for chunk in chunks:
+            if chunk.last:
+                self._drop(chunk.id)
+        return chunks
 
     def _answer_test(self, instance: Json) -> None:
         """Send it the way a client's goes, so that a model that fails it never takes traffic."""

@@ -23,6 +23,9 @@ from .service import Service
 
 log = logging.getLogger(__name__)
 
+# A step lets go of the GIL in each kernel, and a busy thread then keeps it this long. The default is 5 ms.
+_SWITCH_SECONDS = 0.0002
+
 
 class Link:
     """The worker's end of the socket to the `WorkerProcess` that launched it."""
@@ -63,6 +66,7 @@ def load_service(
     flags: Mapping[str, Any] | None = None, archive: Path | None = None, gpu_id: int | None = None
 ) -> Service:
     """`archive` is the folder that TorchServe unpacked, where that is what is served."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
     packed = archive_settings(archive) if archive else None
     settings = load_settings(flags, packed)
     location = None if packed else archive_location(settings)

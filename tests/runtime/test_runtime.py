@@ -1,6 +1,5 @@
 import logging
 import re
-import time
 
 import pytest
 from hypothesis import given
@@ -108,22 +107,6 @@ def test_a_huge_request_starves_no_small_one(start):
     runtime.submit(request("small"))
     assert [event.request_id for event in runtime.step()] == ["small"]
     assert (runtime.stats()["running"], runtime.stats()["waiting"]) == (7, 4993)
-
-
-def test_a_request_that_is_slow_to_read_holds_up_nobody(start, finish, monkeypatch):
-    runtime = start()
-    prepare = runtime.task.prepare
-    monkeypatch.setattr(runtime.task, "prepare", lambda options: time.sleep(0.01) or prepare(options))
-    runtime.submit(request("good", 30), seconds=0)
-    runtime.submit(request("left", 10**4), seconds=0)
-    runtime.submit(Request("bad", [{"prompt": "fine"}] * 30 + [{"prompt": ""}]), seconds=0)
-    runtime.submit(request("small"))
-    assert [event.request_id for event in runtime.step()] == ["small"]
-    runtime.abort("left")
-    events = finish(runtime)
-    assert [event.index for event in events if event.request_id == "good"] == list(range(30))
-    (refusal,) = (event for event in events if event.request_id != "good")
-    assert (refusal.request_id, str(refusal.error)) == ("bad", "instances[30].prompt: it is empty")
 
 
 @pytest.mark.parametrize("place", ["prepare", "add", "step"])

@@ -32,6 +32,7 @@ _SOURCE_TOKENS_A_STEP = 2048
 
 class Seq2Seq(Task):
     options = Seq2SeqOptions
+    prepare_threads = "one"
     warm_up_instance: ClassVar[Json] = {"prompt": "A", "max_tokens": 2}
 
     def __init__(self, spec: ModelSpec) -> None:

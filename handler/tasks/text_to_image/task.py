@@ -44,6 +44,7 @@ class TextToImageOptions(Options):
 
 class TextToImage(Task):
     options = TextToImageOptions
+    prepare_threads = "one"
     warm_up_instance: ClassVar[Json] = {"prompt": "a", "steps": 2, "width": 64, "height": 64}
 
     def __init__(self, spec: ModelSpec) -> None:

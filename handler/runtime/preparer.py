@@ -1,0 +1,87 @@
+"""From a request's instances to the task's jobs: options, the choice of adapter, and `prepare`."""
+
+import threading
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..adapters.root import AdapterRoot
+from ..errors import BadRequest
+from ..failures import explain
+from ..messages import Json, Request
+from ..settings import BASE_MODEL, DEFAULT_ADAPTER
+from ..storage.progress import abridge
+from ..tasks.base import Job, Options, Task
+from .instances import check_instance, shown
+from .intake import Turns
+
+
+@dataclass
+class Waiting:
+    job: Job
+    # None once the job is prepared.
+    options: Options | None
+    # Set for an adapter from the root. The job is prepared once that is loaded, as it may bring a tokenizer.
+    root_name: str | None = None
+
+
+class Preparer:
+    """It keeps to what the task says of threads in `prepare_threads`."""
+
+    def __init__(self, task: Task, adapters: Collection[str], merged: bool, root: AdapterRoot | None) -> None:
+        self.beside_steps = task.prepare_threads != "step"
+        self._task, self._adapters, self._merged, self._root = task, adapters, merged, root
+        self._alone: AbstractContextManager[object] = (
+            threading.Lock() if task.prepare_threads == "one" else nullcontext()
+        )
+
+    def jobs(self, request: Request, may_prepare: bool) -> Turns[list[Waiting]]:
+        """Every job is made before any starts, so a bad instance precedes all output."""
+        if not request.instances:
+            raise BadRequest("give at least one instance", "instances")
+        jobs = []
+        for index, instance in enumerate(request.instances):
+            if index:
+                yield None
+            try:
+                jobs.append(self.job(Job(request.id, index, request.stream, None), instance, may_prepare))
+            except Exception as error:
+                raise explain(error, "reading the request", index) from None
+        return jobs
+
+    def job(self, job: Job, instance: Json, may_prepare: bool) -> Waiting:
+        options = check_instance(self._task.options, instance)
+        name = options.adapter or (DEFAULT_ADAPTER if DEFAULT_ADAPTER in self._adapters else BASE_MODEL)
+        if name == BASE_MODEL and self._merged:
+            raise BadRequest("the default adapter is merged into the weights, so there is no base", "adapter")
+        if name == BASE_MODEL or name in self._adapters:
+            options = options.model_copy(update={"adapter": None if name == BASE_MODEL else name})
+            waiting = Waiting(job, options)
+            if may_prepare:
+                self.prepare(waiting)
+            return waiting
+        if self._root is None:
+            choices = abridge([BASE_MODEL, *self._adapters], most=20)
+            raise BadRequest(f"unknown adapter '{shown(name)}'; choose from: {choices}", "adapter")
+        return Waiting(job, options, self._root.name_of(name))
+
+    def prepare(self, waiting: Waiting) -> None:
+        with self._alone:
+            waiting.job.work = self._task.prepare(waiting.options)
+        waiting.options = None
+
+    def prepare_all(self, jobs: list[Waiting]) -> Turns[Exception | None]:
+        """Stops at the first job that fails, and returns its exception as it is."""
+        for index, waiting in enumerate(jobs):
+            if index:
+                yield None
+            try:
+                self.prepare(waiting)
+            except Exception as error:
+                return error
+        return None
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        with self._alone:
+            self._task.load_adapter(name, folder)
