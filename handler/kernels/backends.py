@@ -38,8 +38,8 @@ def triton_gemm(device: torch.device) -> Any:
         from .cuda import gemm
 
         weights = torch.arange(-8.0, 8.0, device=device).view(4, 4)
-        if torch.equal(gemm.multiply(weights[:1], weights, None, None), weights[:1] @ weights.T):
+        if torch.equal(gemm.gemv(weights[:1], weights, None), weights[:1] @ weights.T):
             return gemm
     except Exception as error:
-        log.info("Triton does not work here, so products stay with torch: %s", type(error).__name__)
+        log.info("Triton does not work here, so GEMMs stay with torch: %s", type(error).__name__)
     return None

@@ -1,8 +1,9 @@
-"""Linear layers on packed weights, and running several that share an input as one."""
+"""Linear layers on repacked weights, and running several that share an input as one."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -10,7 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from .backends import triton_gemm
+from .device_gemm import DeviceGemm, sample_rows
+from .device_matrix import DeviceMatrix
+from .formats import Weights
 from .memory import release_mapped_pages, trim_heap
+from .stock_experts import PROJECTIONS, TOLERANCE, StockExperts
+from .torch_internals import has_amx, onednn_linear, onednn_repack
 from .weight_on_demand import WeightOnDemand
 
 if TYPE_CHECKING:
@@ -18,12 +24,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Far above the rounding of 8-bit weights, and far below the error of a wrong layout.
-_TOLERANCE = 0.2
-
 # [rows, in] to [rows, out]. On a CPU the result is float32; elsewhere it has the model's type.
-Product = Callable[[Tensor], Tensor]
-WeightFormat = Literal["int8"] | None
+Gemm = Callable[[Tensor], Tensor]
+WeightFormat = Literal["int8", "fp8"] | None
 
 
 class PackedLinear(nn.Module):
@@ -53,7 +56,7 @@ class PackedLinear(nn.Module):
 
 
 class PanelLinear(PackedLinear):
-    """Numba's product on the CPU."""
+    """Numba's GEMM on the CPU."""
 
     def __init__(self, matrix: "PanelMatrix", bias: Tensor | None, like: Tensor) -> None:
         super().__init__(matrix.in_features, matrix.out_features, bias, like)
@@ -66,80 +69,110 @@ class PanelLinear(PackedLinear):
         return self.matrix.unpack().to(self.weight.dtype)
 
 
+class DeviceLinear(PackedLinear):
+    """Quantized weights on a GPU, and those that no panel layout takes on a CPU."""
+
+    def __init__(self, matrix: DeviceMatrix, like: Tensor) -> None:
+        super().__init__(matrix.in_features, matrix.out_features, matrix.bias, like)
+        self.gemm = DeviceGemm(matrix)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.gemm(x)
+
+    def dense_weight(self) -> Tensor:
+        return self.gemm.dense(self.weight.dtype)
+
+
 class OneDnnLinear(PackedLinear):
-    """oneDNN's product, for bfloat16 on CPUs with matrix units, which Numba's does not use."""
+    """oneDNN's GEMM, for bfloat16 on CPUs with matrix units, which Numba's does not use."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias, weight)
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+        self.repacked = onednn_repack(weight)
 
     def multiply(self, x: Tensor) -> Tensor:
-        x = x.to(torch.bfloat16)
-        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
-        return out.float()
+        return onednn_linear(x.to(torch.bfloat16), self.repacked, self.bias).float()
 
     def dense_weight(self) -> Tensor:
-        dense: Tensor = self.packed.to_dense()
+        dense: Tensor = self.repacked.to_dense()
         return dense
 
 
-def _has_matrix_units() -> bool:
-    allowed = (
-        torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
-    return bool(allowed and torch.cpu._init_amx())
+def repacked_linear(weights: Weights, dtype: torch.dtype) -> PackedLinear:
+    """The fastest layer for these weights, on the device that they are on, in a model of type `dtype`."""
+    like = weights.codes.new_empty(0, dtype=dtype)
+    if like.is_cpu:
+        if weights.format == "float" and dtype == torch.bfloat16 and has_amx():
+            return OneDnnLinear(weights.codes, weights.bias)
+        from .cpu.matrix import PanelMatrix
+
+        if matrix := PanelMatrix.of(weights, dtype):
+            return PanelLinear(matrix, None if weights.bias is None else weights.bias.to(dtype), like)
+    return DeviceLinear(DeviceMatrix.of(weights, dtype), like)
 
 
-def _pack(weight: Tensor, bias: Any, weight_format: WeightFormat, dtype: torch.dtype) -> PackedLinear | None:
-    if weight.device.type != "cpu":
-        from .int8 import Int8Linear
+def quantized(weights: Weights, weight_format: WeightFormat) -> Weights:
+    """Round plain weights to a format, with as many scales as their device applies at no cost."""
+    if weight_format is None:
+        return weights
+    group_size = 0
+    if weight_format == "int8" and weights.codes.is_cpu:
+        from .cpu.matrix import PanelMatrix
 
-        return Int8Linear(weight, bias) if weight_format else None
-    if dtype == torch.bfloat16 and not weight_format and _has_matrix_units():
-        return OneDnnLinear(weight, bias)
-    from .cpu.matrix import PanelMatrix
-
-    if weight_format:
-        matrix = PanelMatrix.of_int8(weight, bias)
-    else:
-        matrix = PanelMatrix.of_floats(weight, bias, bfloat16_inputs=dtype == torch.bfloat16)
-    return PanelLinear(matrix, bias, weight.new_empty(0, dtype=dtype))
+        group_size = PanelMatrix.int8_group(weights.codes.shape[1])
+    return Weights.quantized(weights.codes, weights.bias, weight_format, group_size)
 
 
 @torch.no_grad()
 def pack_linears(
     model: nn.Module, weight_format: WeightFormat = None, dtype: torch.dtype | None = None
 ) -> None:
-    """Swap each plain linear layer for a faster equal, where its device has one.
+    """Swap each plain linear layer, and each mixture's experts, for a faster equal where its device has one.
 
-    With `weight_format="int8"`, the weights are also rounded to 8 bits. `dtype` is the type that a CPU's
-    layers will be used in, if that is wider than their weights.
+    With `weight_format`, the weights are also rounded to 8 bits. `dtype` is the type that a CPU's layers will
+    be used in, if that is wider than their weights.
     """
     users = Counter(parameter.data_ptr() for _, parameter in model.named_parameters(remove_duplicate=False))
-    faithful: dict[torch.Size, bool] = {}
-    for name in [name for name, _ in model.named_modules() if name]:
-        module = model.get_submodule(name)
-        weight = _plain_weight(module)
-        if weight is None or not (packed := _pack(weight, module.bias, weight_format, dtype or weight.dtype)):
+    faithful: dict[object, bool] = {}
+    for name, module in _submodules(model):
+        if (stock := StockExperts.find(module)) and not stock.experts.down_proj.is_meta:
+            replaced = [getattr(stock.experts, each) for each in PROJECTIONS]
+            gate_up, down = (quantized(stock.weights(each), weight_format) for each in PROJECTIONS)
+            packed = stock.replacement(gate_up, down, dtype or replaced[0].dtype)
+            kind, agrees = (type(module), replaced[0].shape), partial(stock.agrees, packed)
+        elif (weight := _plain_weight(module)) is not None and (weight.is_cpu or weight_format):
+            weights = quantized(Weights("float", weight, bias=module.bias), weight_format)
+            replaced, packed = [weight], repacked_linear(weights, dtype or weight.dtype)
+            kind, agrees = (nn.Linear, weight.shape), partial(_agrees, packed, weight, module.bias)
+        else:
             continue
-        if weight.shape not in faithful:
-            faithful[weight.shape] = _agrees(packed, weight, module.bias)
-        if faithful[weight.shape]:
+        if kind not in faithful:
+            # A GPU's kernels are tried when they are chosen.
+            faithful[kind] = isinstance(packed, DeviceLinear) or agrees()
+        if faithful[kind]:
             model.set_submodule(name, packed)
-            if users[weight.data_ptr()] == 1:
-                release_mapped_pages(weight)
+            for each in replaced:
+                if users[each.data_ptr()] == 1:
+                    release_mapped_pages(each)
             trim_heap()
 
 
-def _agrees(packed: PackedLinear, weight: Tensor, bias: Any) -> bool:
-    """Try the packed layer on this machine. The first and last outputs are enough to show a wrong layout."""
-    x = torch.arange(3.0 * weight.shape[1], device=weight.device).sin().view(3, -1).to(weight.dtype)
+def _submodules(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Like `named_modules`, but it follows a module's replacement, and keeps no replaced one alive."""
+    for name in [name for name, _ in parent.named_children()]:
+        yield prefix + name, getattr(parent, name)
+        yield from _submodules(getattr(parent, name), f"{prefix}{name}.")
+
+
+def _agrees(packed: nn.Module, weight: Tensor, bias: Any) -> bool:
+    """Try the repacked layer on this machine. Its first and last outputs would show a wrong layout."""
+    x = sample_rows(3, weight.shape[1], weight.dtype, weight.device)
     outputs = torch.arange(-min(64, len(weight)), min(64, len(weight)), device=weight.device)
     expected = x.float() @ weight[outputs].float().T + (0 if bias is None else bias[outputs])
-    # Weights that are not finite are no fault of the packing.
-    if not (packed(x)[:, outputs] - expected).norm() > _TOLERANCE * expected.norm():
+    # Weights that are not finite are no fault of the repacking.
+    if not (packed(x)[:, outputs] - expected).norm() > TOLERANCE * expected.norm():
         return True
-    log.warning("Packed layers of shape %s answer wrongly here, so they stay as they are", [*weight.shape])
+    log.warning("Repacked layers of shape %s answer wrongly here, so they stay plain", [*weight.shape])
     return False
 
 
@@ -153,22 +186,25 @@ def _plain_weight(module: nn.Module) -> Tensor | None:
     return weight.data.T if type(module).__name__ == "Conv1D" else None
 
 
-def join_linears(layers: Sequence[nn.Module]) -> Product:
-    """One product that gives the layers' outputs side by side. It shares their memory and runs no hooks."""
+def join_linears(layers: Sequence[nn.Module]) -> Gemm:
+    """One GEMM that gives the layers' outputs side by side. It shares their memory and runs no hooks."""
     if all(isinstance(layer, PanelLinear) for layer in layers):
         matrices = [layer.matrix for layer in layers if isinstance(layer, PanelLinear)]
         if joined := matrices[0] if len(matrices) == 1 else type(matrices[0]).join(matrices):
             return joined
+    on_device = [layer.gemm for layer in layers if isinstance(layer, DeviceLinear)]
+    if len(on_device) == len(layers) > 1 and (
+        whole := DeviceMatrix.join([each.matrix for each in on_device])
+    ):
+        return DeviceGemm(whole)
     dense = [layer for layer in layers if type(layer) is nn.Linear and layer.weight.device.type != "cpu"]
     if len(dense) == len(layers) and len({layer.bias is None for layer in dense}) == 1:
         weight = _share([layer.weight for layer in dense])
         bias = None if dense[0].bias is None else _share([layer.bias for layer in dense])
         own = triton_gemm(weight.device) if weight.is_contiguous() else None
-        return lambda x: (
-            own.multiply(x, weight, None, bias) if own and len(x) == 1 else linear(x, weight, bias)
-        )
-    products = [_product_of(layer) for layer in layers]
-    return products[0] if len(products) == 1 else lambda x: torch.cat([each(x) for each in products], dim=1)
+        return lambda x: own.gemv(x, weight, bias) if own and len(x) == 1 else linear(x, weight, bias)
+    gemms = [_gemm_of(layer) for layer in layers]
+    return gemms[0] if len(gemms) == 1 else lambda x: torch.cat([each(x) for each in gemms], dim=1)
 
 
 def _share(parameters: Sequence[Tensor]) -> Tensor:
@@ -180,6 +216,6 @@ def _share(parameters: Sequence[Tensor]) -> Tensor:
     return joined
 
 
-def _product_of(layer: nn.Module) -> Product:
+def _gemm_of(layer: nn.Module) -> Gemm:
     multiply = layer.multiply if isinstance(layer, PackedLinear) else layer.forward
     return lambda x: multiply(x).to(x.dtype).contiguous()

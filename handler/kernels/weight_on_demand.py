@@ -1,4 +1,4 @@
-"""The `weight` of a packed layer, for model code that reads it instead of calling the layer."""
+"""The `weight` of a repacked layer, for model code that reads it instead of calling the layer."""
 
 import weakref
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from .torch_internals import no_torch_function, tensor_without_storage, tree_map_only
 
 
 class WeightOnDemand(Tensor):
@@ -17,7 +18,7 @@ class WeightOnDemand(Tensor):
     _dense: Tensor | None
 
     def __new__(cls, unpack: Callable[[], Tensor], shape: tuple[int, int], like: Tensor) -> Self:
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        weight: Self = tensor_without_storage(cls, shape, like)
         weight._unpack, weight._dense = weakref.WeakMethod(unpack), None
         return weight
 
@@ -30,7 +31,7 @@ class WeightOnDemand(Tensor):
                 self._dense = unpack().contiguous()
         return self._dense
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from .int4 import Int4Weights, split_nibbles
+from ..kernels.formats import split_nibbles
+from .int4 import Int4Weights
 from .int4_checkpoint import CODES_PER_WORD, Int4Mode, Shapes
 
 

@@ -1,10 +1,12 @@
 """The one form that AWQ and GPTQ weights unpack to."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import torch
-from torch.nn import functional
+from torch import Tensor
+
+from ..kernels.formats import Weights
+from ..kernels.linear import PackedLinear, repacked_linear
 
 
 @dataclass(frozen=True)
@@ -20,26 +22,33 @@ class Int4Weights:
     order: torch.Tensor | None = None
     bias: torch.Tensor | None = None
 
+    @property
+    def in_stored_order(self) -> Weights:
+        return Weights("int4", self.codes, self.scales, self.zeros, self.group_size, self.bias)
+
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
         """The [out, in] weight."""
-        rows, columns = self.codes.shape
-        codes = self.codes
-        if short := -columns % self.group_size:
-            codes = functional.pad(codes, (0, short))
-        steps = (
-            codes.reshape(rows, -1, self.group_size).view(torch.int8) - self.zeros.view(torch.int8)[..., None]
-        )
-        weight = steps.to(dtype).mul_(self.scales[..., None]).view(rows, -1)[:, :columns]
+        weight = self.in_stored_order.dense(dtype)
         return weight if self.order is None else weight[:, self.order.argsort()]
 
-    def regrouped(self, group_size: int) -> Self:
-        """The same weights in smaller groups, whose size divides the present one."""
-        repeats, groups = self.group_size // group_size, -(-self.codes.shape[1] // group_size)
-        scales, zeros = (each.repeat_interleave(repeats, 1)[:, :groups] for each in (self.scales, self.zeros))
-        return replace(self, scales=scales, zeros=zeros, group_size=group_size)
+
+def int4_linear(weights: Int4Weights, dtype: torch.dtype) -> PackedLinear:
+    layer = repacked_linear(weights.in_stored_order, dtype)
+    return layer if weights.order is None else ReorderedLinear(layer, weights.order)
 
 
-def split_nibbles(packed: torch.Tensor) -> torch.Tensor:
-    """Spread the last dimension over one uint8 for each four bits, the lowest first."""
-    octets = packed.contiguous().view(torch.uint8)
-    return torch.stack((octets & 15, octets >> 4), dim=-1).flatten(-2)
+class ReorderedLinear(PackedLinear):
+    """Act-order: the inputs are sorted, so that those of each group lie together."""
+
+    order: Tensor
+
+    def __init__(self, layer: PackedLinear, order: Tensor) -> None:
+        super().__init__(layer.in_features, layer.out_features, layer.bias, layer.weight)
+        self.sorted = layer
+        self.register_buffer("order", order)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.sorted.multiply(x.index_select(1, self.order))
+
+    def dense_weight(self) -> Tensor:
+        return self.sorted.dense_weight()[:, self.order.argsort()]

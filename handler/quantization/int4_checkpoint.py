@@ -23,8 +23,7 @@ from ..errors import ModelError
 from ..kernels.memory import release_mapped_pages
 from ..messages import Json
 from .base import Load, QuantizationMode
-from .int4 import Int4Weights
-from .int4_layers import int4_linear
+from .int4 import Int4Weights, int4_linear
 
 log = logging.getLogger(__name__)
 

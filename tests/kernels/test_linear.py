@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from marula.kernels.cpu.matrix import PanelMatrix
-from marula.kernels.linear import OneDnnLinear, PackedLinear, join_linears, pack_linears
+from marula.kernels.linear import OneDnnLinear, PackedLinear, join_linears, pack_linears, repacked_linear
+from marula.kernels.torch_internals import onednn_has_bfloat16
+from tests.kernels.weight_cases import QUANTIZED, random_weights
 
 sizes = {"rows": st.integers(0, 40), "outputs": st.integers(1, 100), "seed": st.integers(0, 99)}
 
@@ -27,7 +29,7 @@ def _two_threads():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @given(inputs=st.integers(1, 150), **sizes)
-def test_float_product_is_exact(dtype, rows, inputs, outputs, seed):
+def test_float_gemm_is_exact(dtype, rows, inputs, outputs, seed):
     torch.manual_seed(seed)
     weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
     x = torch.randn(rows, inputs).to(dtype)
@@ -38,7 +40,7 @@ def test_float_product_is_exact(dtype, rows, inputs, outputs, seed):
 
 
 @given(inputs=st.integers(1, 1200), **sizes)
-def test_int8_product_is_exact_on_weights_that_fit(rows, inputs, outputs, seed):
+def test_int8_gemm_is_exact_on_weights_that_fit(rows, inputs, outputs, seed):
     torch.manual_seed(seed)
     weight = torch.randint(-127, 128, (outputs, inputs)).float()
     weight[:, ::32] = 127
@@ -56,7 +58,7 @@ def test_int8_sums_do_not_overflow():
 
 
 @given(group=st.sampled_from([4, 32, 128, 1024]), groups=st.integers(1, 3), **sizes)
-def test_int4_product_equals_the_dequantized_one(rows, group, groups, outputs, seed):
+def test_int4_gemm_equals_the_dequantized_one(rows, group, groups, outputs, seed):
     torch.manual_seed(seed)
     codes = torch.randint(0, 16, (outputs, group * groups), dtype=torch.uint8)
     scales, zeros = torch.rand(outputs, groups).half(), torch.randint(0, 17, (outputs, groups))
@@ -66,6 +68,15 @@ def test_int4_product_equals_the_dequantized_one(rows, group, groups, outputs, s
         drift(PanelMatrix.of_int4(codes, scales, zeros, group, bias)(x), x.double() @ weight.T + bias) < 2e-3
     )
     assert torch.equal(PanelMatrix.of_int4(codes, scales, zeros, group, bias).unpack(), weight.float())
+
+
+@pytest.mark.parametrize("format", QUANTIZED)
+@given(inputs=st.sampled_from([2, 40, 64, 192, 1100]), group=st.sampled_from([0, 6, 32, 128]), **sizes)
+def test_a_layer_of_any_format_and_shape_loses_nothing(format, inputs, group, rows, outputs, seed):
+    weights, dense = random_weights(format, outputs, inputs, group, bias=seed % 2)
+    layer, x = repacked_linear(weights, torch.float32), torch.randn(rows, inputs)
+    assert drift(layer(x), x.double() @ dense.T + (weights.bias if seed % 2 else 0)) < 2e-3
+    torch.testing.assert_close(layer.dense_weight(), dense.float())
 
 
 @pytest.mark.parametrize("pack", [PanelMatrix.of_floats, PanelMatrix.of_int8])
@@ -91,16 +102,18 @@ def test_packing_keeps_the_answers_of_code_that_reads_a_weight():
     torch.testing.assert_close(packed.linear1.dense_weight(), plain.linear1.weight)
 
 
-@pytest.mark.parametrize("widths", [(64, 32, 32), (5, 64)])
+@pytest.mark.parametrize("widths", [(64, 32, 32), (5, 64), (40, 7, 33)])
 def test_joined_layers_answer_side_by_side_and_still_work_alone(widths):
     layers, x = nn.ModuleList(nn.Linear(24, width) for width in widths), torch.randn(7, 24)
     expected = torch.cat([layer(x) for layer in layers], dim=1)
     pack_linears(layers)
-    torch.testing.assert_close(join_linears(list(layers))(x), expected)
+    joined = join_linears(list(layers))
+    assert isinstance(joined, PanelMatrix)
+    torch.testing.assert_close(joined(x), expected)
     torch.testing.assert_close(torch.cat([layer(x) for layer in layers], dim=1), expected)
 
 
-@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 here")
+@pytest.mark.skipif(not onednn_has_bfloat16(), reason="oneDNN has no bfloat16 here")
 def test_onednn_layer():
     weight, bias, x = (torch.randn(shape).bfloat16() for shape in ((70, 96), (70,), (2, 3, 96)))
     assert drift(OneDnnLinear(weight, bias)(x), x.double() @ weight.double().T + bias) < 1e-2

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.attention_cases import check_attention
-from tests.kernels.row_cases import assert_near, check_act_and_mul, check_low_rank, check_norm
+from tests.kernels.row_cases import check_act_and_mul, check_low_rank, check_norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter has no bfloat16.
@@ -40,15 +40,3 @@ def test_rows(backend, dtype):
 
 def test_low_rank(backend, dtype):
     check_low_rank(backend, dtype, DEVICE)
-
-
-@pytest.mark.parametrize("rows", [1, 5, 40])
-def test_products(backend, dtype, rows):
-    from marula.kernels.cuda.gemm import multiply
-
-    x, bias = (torch.randn(shape, device=DEVICE).to(dtype) for shape in ((rows, 2100), (37,)))
-    codes, scales = torch.randint(-127, 128, (37, 2100), device=DEVICE), torch.rand(37, device=DEVICE) / 100
-    assert_near(
-        multiply(x, codes.to(torch.int8), scales, bias), x.double() @ codes.double().T * scales + bias
-    )
-    assert_near(multiply(x, (codes / 64).to(dtype), None, None), x.double() @ codes.double().T / 64)

@@ -4,7 +4,7 @@ from torch.nn import functional
 
 from marula.errors import ModelError
 from marula.models import placement
-from marula.quantization.int4_layers import TensorCoreLinear, int4_linear
+from marula.quantization.int4 import int4_linear
 from tests.quantization import checkpoints
 from tests.quantization.checkpoints import FIXTURES, NAMES, distance, load, random_weights
 
@@ -17,13 +17,10 @@ PRECISIONS = [torch.bfloat16, torch.float16, torch.float32]
     [(64, 64, 32), (48, 96, 32), (192, 576, 64), (1024, 4096, 128), (4096, 11008, 128), (256, 2048, 2048)],
 )
 @pytest.mark.parametrize("act_order", [False, True])
-def test_the_kernel_and_dequantizing_both_give_the_dense_product(outputs, inputs, group_size, act_order):
+def test_any_number_of_rows_gives_the_dense_gemm(outputs, inputs, group_size, act_order):
     weights, dense = random_weights(outputs, inputs, group_size, act_order, bias=True, device="cuda")
     for dtype in PRECISIONS:
         layer = int4_linear(weights, dtype)
-        assert any(isinstance(each, TensorCoreLinear) for each in layer.modules()) == (
-            torch.cuda.get_device_capability() >= (8, 0)
-        )
         torch.testing.assert_close(layer.dense_weight(), dense.to(dtype), rtol=0.01, atol=1e-5)
         for rows in (1, 7, 64, 257):
             batch = torch.randn(rows, inputs, device="cuda", dtype=dtype)

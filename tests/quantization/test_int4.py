@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from marula.errors import ModelError, UsageError
 from marula.kernels.linear import PackedLinear, PanelLinear
 from marula.quantization.dequantize import load_dequantized
-from marula.quantization.int4_layers import int4_linear
+from marula.quantization.int4 import int4_linear
 from tests import tiny
 from tests.quantization import checkpoints
 from tests.quantization.checkpoints import FIXTURES, NAMES, changed_copy, distance, load, random_weights

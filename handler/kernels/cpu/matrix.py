@@ -1,17 +1,31 @@
-"""Packing a weight matrix into panels, and multiplying by it."""
+"""Repacking a weight matrix into panels, and multiplying by it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..formats import FP8, Weights, split_nibbles
 from ..memory import reserve
-from .gemm import gemm_kernel, quantize_inputs, round_inputs
+from .gemm import gemm_kernel
 from .target import HAS_BFLOAT16_DOT, HAS_FLOAT16_LOADS, LANES, PANEL, thread_count
-from .tile import BFLOAT16_PAIRS, BFLOAT16_SPLIT, FLOAT16, FLOAT32, INT4, INT8, STEP_DEPTH, ZERO_POINT_MASK
+from .tile import (
+    BFLOAT16_PAIRS,
+    BFLOAT16_SPLIT,
+    EXPONENT_SHIFT,
+    FLOAT4,
+    FLOAT8,
+    FLOAT16,
+    FLOAT32,
+    INT4,
+    INT8,
+    ZERO_POINT_MASK,
+)
 
 # The most products of int8 and int16 whose sum fits int32.
 _LONGEST_GROUP = 512
@@ -28,10 +42,47 @@ class PanelMatrix:
     # The inputs, with padding, are `groups` runs of `group`.
     group: int
     groups: int = 1
+    # The matrices of experts follow one another, each with `out_features` outputs in whole panels.
+    experts: int = 1
+    # Which of the panels' outputs are real, where a join left padding between its parts.
+    kept: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self._hold(self.panels)
+
+    def _hold(self, panels: Tensor) -> None:
+        # Decode makes over a hundred calls a token, so whatever they share is worked out once.
+        self.panels, count = panels, len(panels) // self.experts
+        self.padded_outputs = count * PANEL
+        self._arguments = panels.data_ptr(), count, panels.shape[1], self.in_features, self.group, self.groups
+
+    @classmethod
+    def of(cls, weights: Weights, dtype: torch.dtype, experts: int = 1) -> Self | None:
+        """Repack without loss, for a model of type `dtype`. None if no layout takes these weights."""
+        outputs, inputs = len(weights.codes) // experts, weights.codes.shape[1]
+        if experts > 1:
+            weights = weights.with_rows(lambda rows: _each_in_panels(rows, experts))
+        group, matrix = math.gcd(weights.group_size, inputs), None
+        if weights.scales is None:
+            matrix = cls.of_floats(weights.codes, weights.bias, bfloat16_inputs=dtype == torch.bfloat16)
+        elif weights.format == "int8":
+            matrix = cls._of_int8_codes(weights)
+        elif weights.format == "int4" and group % 4 == 0:
+            even = weights.regrouped(group)
+            assert even.scales is not None and even.zeros is not None
+            matrix = cls.of_int4(even.codes.contiguous(), even.scales, even.zeros, group, even.bias)
+        elif HAS_FLOAT16_LOADS and (weights.format == "fp8" or (weights.format == "fp4" and group % 4 == 0)):
+            matrix = cls._of_small_floats(weights.regrouped(group))
+        return matrix and replace(matrix, out_features=outputs, experts=experts)
+
+    @staticmethod
+    def int8_group(inputs: int) -> int:
+        """The longest groups that the int8 layout takes. Each has a scale anyway, so rounding may use it."""
+        return _longest_run(inputs + -inputs % 32)
 
     @classmethod
     def of_floats(cls, weight: Tensor, bias: Tensor | None, bfloat16_inputs: bool = False) -> Self:
-        """Pack without loss. Float32 weights that were widened from 16 bits are narrowed again.
+        """Repack without loss. Float32 weights that were widened from 16 bits are narrowed again.
 
         With `bfloat16_inputs`, the inputs may be rounded to that type, which some CPUs multiply faster.
         """
@@ -49,20 +100,36 @@ class PanelMatrix:
     @classmethod
     def of_int8(cls, weight: Tensor, bias: Tensor | None) -> Self:
         """Round to 8 bits, with a scale for each output and each run of at most 512 inputs."""
-        outputs, inputs = weight.shape
-        padded = inputs + -inputs % 32
-        group = _longest_run(padded)
-        runs = _in_panels(pad(weight.float(), (0, padded - inputs))).unflatten(2, (-1, group))
-        scales = runs.abs().amax(-1).div(127).clamp(min=torch.finfo().tiny)
-        codes = runs.div_(scales[..., None]).round_().to(torch.int8)
-        steps = codes.view(torch.int16).permute(0, 2, 3, 1)
-        return cls(
-            _after_biases(_after_scales(steps, scales), bias), INT8, inputs, outputs, group, padded // group
-        )
+        matrix = cls._of_int8_codes(Weights.quantized(weight, bias, "int8", cls.int8_group(weight.shape[1])))
+        assert matrix is not None
+        return matrix
+
+    @classmethod
+    def _of_int8_codes(cls, weights: Weights) -> Self | None:
+        outputs, inputs = weights.codes.shape
+        if weights.group_size % 4:
+            return None
+        group = _longest_run(weights.group_size) if weights.group_size else cls.int8_group(inputs)
+        scales = weights.regrouped(group).scales
+        assert scales is not None
+        codes = _in_panels(pad(weights.codes, (0, -inputs % group)).contiguous()).unflatten(2, (-1, group))
+        steps = _after_scales(codes.view(torch.int16).permute(0, 2, 3, 1), _in_panels(scales.float()))
+        return cls(_after_biases(steps, weights.bias), INT8, inputs, outputs, group, scales.shape[1])
+
+    @classmethod
+    def _of_small_floats(cls, weights: Weights) -> Self:
+        assert weights.scales is not None
+        (outputs, inputs), groups = weights.codes.shape, weights.scales.shape[1]
+        layout, codes = FLOAT8, weights.codes.view(torch.uint8)
+        if weights.format == "fp4":
+            layout, codes = FLOAT4, (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int16)
+        steps = _in_panels(codes).unflatten(2, (groups, -1)).permute(0, 2, 3, 1)
+        steps = _after_scales(steps, _in_panels(weights.scales.float() * EXPONENT_SHIFT[layout]))
+        return cls(_after_biases(steps, weights.bias), layout, inputs, outputs, weights.group_size, groups)
 
     @classmethod
     def of_int4(cls, codes: Tensor, scales: Tensor, zeros: Tensor, group: int, bias: Tensor | None) -> Self:
-        """Pack `(codes - zeros) * scales`. Zero points are whole, and `group` is a multiple of 4."""
+        """Repack `(codes - zeros) * scales`. Zero points are whole, and `group` is a multiple of 4."""
         outputs, inputs = codes.shape
         run = _longest_run(group)
         bits = scales.float().view(torch.int32) & ~ZERO_POINT_MASK | zeros.to(torch.int32)
@@ -76,14 +143,19 @@ class PanelMatrix:
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self | None:
         """One matrix with the outputs of all, if they are alike. The parts become views of it."""
-        alike = len({(part.layout, part.in_features, part.group) for part in parts}) == 1
-        if not alike or any(part.out_features % PANEL for part in parts):
+        if len({(part.layout, part.in_features, part.group) for part in parts}) > 1:
             return None
         shape = (sum(len(part.panels) for part in parts), parts[0].panels.shape[1])
         panels = torch.cat([part.panels for part in parts], out=reserve(shape, torch.uint8, huge=True))
         for part, view in zip(parts, panels.split([len(part.panels) for part in parts]), strict=True):
-            part.panels = view
-        return replace(parts[0], panels=panels, out_features=sum(part.out_features for part in parts))
+            part._hold(view)
+        kept = None
+        if any(part.out_features % PANEL for part in parts[:-1]):
+            starts = accumulate((part.padded_outputs for part in parts), initial=0)
+            kept = torch.cat(
+                [at + torch.arange(p.out_features) for p, at in zip(parts, starts, strict=False)]
+            )
+        return replace(parts[0], panels=panels, out_features=sum(p.out_features for p in parts), kept=kept)
 
     def unpack(self) -> Tensor:
         """The [out, in] weights, as float32."""
@@ -97,7 +169,11 @@ class PanelMatrix:
             rows = steps.unflatten(1, (-1, PANEL)).transpose(1, 2)
         else:
             rows = self._dequantized(body.unflatten(1, (self.groups, -1)))
-        return rows.reshape(len(body) * PANEL, -1)[: self.out_features, : self.in_features].float()
+        rows = rows.reshape(self.experts, self.padded_outputs, -1)[..., : self.in_features]
+        return self._real(rows).flatten(0, 1).float()
+
+    def _real(self, padded: Tensor) -> Tensor:
+        return padded[:, : self.out_features] if self.kept is None else padded.index_select(1, self.kept)
 
     def _dequantized(self, groups: Tensor) -> Tensor:
         """[panel, PANEL, group, k]"""
@@ -108,39 +184,34 @@ class PanelMatrix:
         if self.layout == INT8:
             pairs = codes.view(torch.int8).unflatten(2, (-1, PANEL, 2))
             return pairs.permute(0, 3, 1, 2, 4).flatten(3) * bits.view(torch.float32)
+        if self.layout in EXPONENT_SHIFT:
+            steps = codes.unflatten(2, (-1, PANEL, 1 if self.layout == FLOAT8 else 2))
+            rows = steps.permute(0, 3, 1, 2, 4).flatten(2).flatten(0, 1)
+            scales = bits.view(torch.float32).flatten(2).flatten(0, 1) / EXPONENT_SHIFT[self.layout]
+            if self.layout == FLOAT8:
+                return Weights("fp8", rows.view(FP8), scales, None, self.group).dense(torch.float32)
+            return Weights("fp4", split_nibbles(rows), scales, None, self.group).dense(torch.float32)
         octets = codes.unflatten(2, (-1, LANES, 2, 2)).permute(0, 3, 1, 2, 5, 4).flatten(3)
         nibbles = torch.cat((octets & 15, octets >> 4), dim=1)
         return (nibbles - (bits & ZERO_POINT_MASK)) * (bits & ~ZERO_POINT_MASK).view(torch.float32)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, in_features] of any float type, to float32 [rows, out_features]."""
-        x = x.float().contiguous()
+        if x.dtype is not torch.float32 or not x.is_contiguous():
+            x = x.float().contiguous()
         rows, width = x.shape
         if width != self.in_features:
             raise ValueError(f"a layer of {self.in_features} inputs was given {width}")
-        panels, panel_bytes = self.panels.shape
-        out = torch.empty(rows, panels * PANEL, dtype=torch.float32)
+        out = x.new_empty((rows, self.padded_outputs))
         if rows:
-            threads = thread_count()
-            x, stride = self._as_inputs(x, rows, width)
-            steps = self.group // STEP_DEPTH[self.layout]
-            weights = (self.panels.data_ptr(), panel_bytes, panels, steps, self.groups)
-            gemm_kernel(self.layout)(x.data_ptr(), stride, rows, *weights, out.data_ptr(), threads)
-        return out if panels * PANEL == self.out_features else out[:, : self.out_features].contiguous()
+            gemm_kernel(self.layout)(
+                x.data_ptr(), rows, out.data_ptr(), 0, 1, thread_count(), *self._arguments
+            )
+        return out if self.padded_outputs == self.out_features else self._real(out).contiguous()
 
-    def _as_inputs(self, x: Tensor, rows: int, width: int) -> tuple[Tensor, int]:
-        """The rows in the form that this layout reads, and the bytes from one to the next."""
-        if self.layout < BFLOAT16_PAIRS:
-            return x, 4 * width
-        padded = self.group * self.groups
-        stride = 2 * padded + (0 if self.layout == BFLOAT16_PAIRS else 4 * self.groups)
-        narrow = torch.empty(rows * stride, dtype=torch.uint8)
-        if self.layout == BFLOAT16_PAIRS:
-            round_inputs(x.data_ptr(), rows, width, narrow.data_ptr())
-        else:
-            x = x if padded == width else pad(x, (0, padded - width))
-            quantize_inputs(x.data_ptr(), rows, self.group, self.groups, narrow.data_ptr(), stride)
-        return narrow, stride
+    def multiply_grouped(self, x: int, rows: int, out: int, segments: int, count: int) -> None:
+        """`gemm_kernel` on addresses. The rows of `out` have `padded_outputs` each."""
+        gemm_kernel(self.layout)(x, rows, out, segments, count, thread_count(), *self._arguments)
 
 
 def _without_loss(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
@@ -162,6 +233,14 @@ def _in_panels(rows: Tensor) -> Tensor:
     """[outputs, n] as [panels, PANEL, n], padded with zeros."""
     missing = -len(rows) % PANEL
     return (pad(rows, (0, 0, 0, missing)) if missing else rows).unflatten(0, (-1, PANEL))
+
+
+def _each_in_panels(rows: Tensor, experts: int) -> Tensor:
+    """Pad each expert's rows to whole panels."""
+    each = rows.unflatten(0, (experts, -1))
+    if not (missing := -each.shape[1] % PANEL):
+        return rows
+    return torch.cat((each, each.new_zeros(experts, missing, *each.shape[2:])), dim=1).flatten(0, 1)
 
 
 def _after_scales(steps: Tensor, scales: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one inner loop of every product: a few rows of inputs times one panel of weights.
+"""The one inner loop of every GEMM: a few rows of inputs times one panel of weights.
 
     out[row, :PANEL] = start[row, :PANEL] + sum over k of x[row, k] * weights[k, :PANEL]
 
@@ -9,12 +9,16 @@ are widened in registers, which lets them stay small in memory. A *step* is one 
     BFLOAT16_SPLIT               one k; each 32-bit lane holds outputs j and j + LANES
     BFLOAT16_PAIRS, INT8         two k, side by side for each output
     INT4                         four k; each 16-bit word holds a nibble for each of four INT8-style vectors
+    FLOAT8                       one k; the panel's outputs in order
+    FLOAT4                       four k; each output has a 16-bit word, with the first k in its lowest nibble
 
-The float formats take float32 inputs, and BFLOAT16_PAIRS takes bfloat16. The integer formats take int16
-inputs and work in groups of k: each group of weights follows its PANEL float32 scales, and each row of inputs
-is followed by one float32 scale per group. INT4 keeps its zero point in the low bits of the scale.
+The formats from INT8 on work in groups of k, and each group of weights follows its PANEL float32 scales.
+The float formats take float32 inputs, and BFLOAT16_PAIRS takes bfloat16. The integer formats take int16,
+and each row of inputs is followed by one float32 scale per group. INT4 keeps its zero point in the low bits
+of the scale.
 """
 
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -24,10 +28,13 @@ from numba.extending import intrinsic
 from .numba_internals import cgutils
 from .target import HAS_AVX2, HAS_AVX512, LANES, PANEL, TILE_ROWS, routine
 
-FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_SPLIT, BFLOAT16_PAIRS, INT8, INT4 = range(7)
+FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_SPLIT, BFLOAT16_PAIRS, INT8, INT4, FLOAT8, FLOAT4 = range(9)
 # For each format: how many k a step covers, and its bytes.
-STEP_DEPTH = (1, 1, 1, 1, 2, 2, 4)
-STEP_BYTES = (4 * PANEL, 2 * PANEL, 2 * PANEL, 2 * PANEL, 4 * PANEL, 2 * PANEL, 2 * PANEL)
+STEP_DEPTH = (1, 1, 1, 1, 2, 2, 4, 1, 4)
+STEP_BYTES = (4 * PANEL, 2 * PANEL, 2 * PANEL, 2 * PANEL, 4 * PANEL, 2 * PANEL, 2 * PANEL, PANEL, 2 * PANEL)
+# FLOAT8 and FLOAT4 are widened by moving their bits into a float16, whose exponent has a larger bias.
+# Their scales make up for it.
+EXPONENT_SHIFT = {FLOAT8: 2.0**8, FLOAT4: 2.0**14}
 ZERO_POINT_MASK = 31
 CACHE_LINE = 64
 
@@ -35,6 +42,8 @@ _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(_I32, LANES)
 _WORDS = ir.VectorType(_I16, 2 * LANES)
+_SHORTS = ir.VectorType(_I16, LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
 def _filled(vector: ir.VectorType, value: float) -> ir.Constant:
@@ -55,14 +64,14 @@ class _TileBuilder:
         self.sum_type = _INTS if self.is_integer else _FLOATS
         self.cells = [(row, half) for row in range(rows) for half in range(2)]
         # With few rows, several sets of sums take turns, so that no multiply waits for the one before.
-        sets = 1 if self.is_integer else max(1, 4 // rows)
+        sets = 1 if self.is_integer or layout == FLOAT4 else max(1, 4 // rows)
         self.sums = [
             {cell: cgutils.alloca_once(builder, self.sum_type) for cell in self.cells} for _ in range(sets)
         ]
         self.zero_points: list[ir.Value] = []
 
     def emit(self) -> None:
-        if self.is_integer:
+        if self.layout >= INT8:
             self._emit_groups()
             return
         self._accumulate()
@@ -90,12 +99,13 @@ class _TileBuilder:
                 scale = self._load(halves[half], _INTS)
                 if self.layout == INT4:
                     scale = builder.and_(scale, _filled(_INTS, ~ZERO_POINT_MASK))
-                total = builder.sitofp(builder.load(self.sums[0][row, half]), _FLOATS)
-                total = builder.fmul(total, builder.bitcast(scale, _FLOATS))
+                scale = builder.bitcast(scale, _FLOATS)
+                total = reduce(builder.fadd, (builder.load(sums[row, half]) for sums in self.sums))
+                if self.is_integer:
+                    total = builder.fmul(builder.sitofp(total, _FLOATS), scale)
+                    scale = self._broadcast(input_scales, row, _FLOATS)
                 before = self._load(self._cell(self.out, self.out_stride, (row, half)), _FLOATS)
-                self._store(
-                    self._fma(total, self._broadcast(input_scales, row, _FLOATS), before), (row, half)
-                )
+                self._store(self._fma(total, scale, before), (row, half))
 
     def _accumulate(self) -> None:
         builder = self.builder
@@ -103,7 +113,7 @@ class _TileBuilder:
             for slot in sums.values():
                 builder.store(_filled(self.sum_type, 0), slot)
         # Unrolled, a full tile of integers would run out of registers.
-        unroll = 1 if self.is_integer and self.rows > TILE_ROWS // 2 else 4
+        unroll = 1 if self.layout == FLOAT4 or (self.is_integer and self.rows > TILE_ROWS // 2) else 4
         with cgutils.for_range(builder, builder.udiv(self.steps, _I64(unroll))):
             for turn in range(unroll):
                 covered = turn * STEP_BYTES[self.layout]
@@ -117,7 +127,7 @@ class _TileBuilder:
     def _step(self, sums: dict[tuple[int, int], ir.Value]) -> None:
         builder = self.builder
         at = self._advance(self.weights, self.weight_stride)
-        for part in range(2 if self.layout == INT4 else 1):
+        for part in range({INT4: 2, FLOAT4: 4}.get(self.layout, 1)):
             weights = [self._widen(at, part, half) for half in range(2)]
             inputs = self._advance(self.inputs, _I64(4))
             for row in range(self.rows):
@@ -139,13 +149,23 @@ class _TileBuilder:
             return builder.sub(builder.and_(codes, _filled(_WORDS, 15)), self.zero_points[half])
         at = self._offset(at, half * STEP_BYTES[layout] // 2)
         if layout == FLOAT16:
-            return builder.fpext(self._load(at, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+            return builder.fpext(self._load(at, _HALVES), _FLOATS)
         if layout == BFLOAT16:
-            bits = builder.zext(self._load(at, ir.VectorType(_I16, LANES)), _INTS)
+            bits = builder.zext(self._load(at, _SHORTS), _INTS)
             return builder.bitcast(builder.shl(bits, _filled(_INTS, 16)), _FLOATS)
         if layout == INT8:
             return builder.sext(self._load(at, ir.VectorType(_I8, 2 * LANES)), _WORDS)
+        if layout == FLOAT8:
+            bits = builder.sext(self._load(at, ir.VectorType(_I8, LANES)), _SHORTS)
+            return self._from_float16(builder.shl(bits, _filled(_SHORTS, 7)), 0xBF80)
+        if layout == FLOAT4:
+            bits = builder.shl(self._load(at, _SHORTS), _filled(_SHORTS, 12 - 4 * part))
+            return self._from_float16(builder.ashr(bits, _filled(_SHORTS, 3)), 0x8E00)
         return self._load(at, _FLOATS)
+
+    def _from_float16(self, bits: ir.Value, mask: int) -> ir.Value:
+        bits = self.builder.and_(bits, _filled(_SHORTS, mask - 0x10000))
+        return self.builder.fpext(self.builder.bitcast(bits, _HALVES), _FLOATS)
 
     def _multiply_add(self, value: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
         builder = self.builder
@@ -173,7 +193,7 @@ class _TileBuilder:
     def _prefetch(self, bytes_read: int) -> None:
         stride = self.builder.udiv(self.ahead_stride, _I64(CACHE_LINE // bytes_read))
         pointer = self.builder.inttoptr(self._advance(self.ahead, stride), _I8.as_pointer())
-        # So few rows are a whole product, which prefetches only what it is about to read.
+        # So few rows are a whole GEMM, which prefetches only what it is about to read.
         read, data, locality = _I32(0), _I32(1), _I32(3 if self.rows < TILE_ROWS // 2 else 2)
         self._call("llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data)
 

@@ -1,4 +1,6 @@
-"""The products that cuBLAS does not do, or does slower: one row, and 8-bit weights."""
+"""The GEMMs that cuBLAS does not do, or does slower: one row (GEMV), and quantized weights."""
+
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
@@ -6,27 +8,57 @@ import triton.language as tl
 from torch import Tensor
 
 from ...devices import made_current
-from .launching import pdl_options, wait_for_inputs
+from ..device_matrix import TILE_COLUMNS, DeviceMatrix
+from ..formats import FP8
+from .launching import device_limits, pdl_options, wait_for_inputs
+from .weights import accumulate, finish, load_weights
 
-MAX_INT8_ROWS = 128
+_MOST_SPLITS = 8
+
+
+class Tiling(NamedTuple):
+    """A program makes `piece` outputs of `rows` rows, and takes `depth` inputs at a time."""
+
+    rows: int
+    piece: int
+    depth: int
+    stages: int
+
+    @classmethod
+    def fitted(cls, rows: int, piece: int, depth: int, matrix: DeviceMatrix) -> Self:
+        """This tiling, or the nearest smaller one that the card's shared memory holds."""
+        limit, size = device_limits(matrix.codes.device).shared_memory, matrix.dtype.itemsize
+        # Scales and zero points are counted in.
+        code_size = 1 if matrix.is_tiled else matrix.codes.element_size()
+        depth, stages = TILE_COLUMNS if matrix.is_tiled else depth, 4
+        while depth * (stages * (rows * size + piece * code_size) + piece * size) > limit:
+            if stages > 2:
+                stages -= 1
+            elif not matrix.is_tiled:
+                depth //= 2
+            else:
+                rows, piece = (rows // 2, piece) if rows > piece else (rows, piece // 2)
+        return cls(rows, piece, depth, stages)
+
+    def options(self) -> dict[str, int]:
+        warps = 8 if self.rows * self.piece >= 128 * 128 else 4
+        sizes = {"ROWS": self.rows, "PIECE": self.piece, "DEPTH": self.depth}
+        return sizes | {"num_stages": self.stages, "num_warps": warps}
+
+
+def weight_arguments(matrix: DeviceMatrix) -> tuple[Any, ...]:
+    codes, scales = matrix.codes, matrix.scales
+    if matrix.format == "fp8" and device_limits(codes.device).capability < (8, 9):
+        codes = codes.view(torch.int8)
+    tensors = (codes, scales, matrix.zeros, matrix.bias)
+    sizes = (0 if scales is None else scales.stride(0), matrix.in_features, matrix.out_features)
+    return *tensors, *sizes, matrix.format, matrix.group_size
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor, scales: tl.tensor, bias: tl.tensor, output: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    if scales is not None:
-        total *= tl.load(scales + output, inside, 0)
-    if bias is not None:
-        total += tl.load(bias + output, inside, 0)
-    return total
-
-
-@triton.jit
-def _one_row(
+def _gemv(
     x: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     INPUTS: tl.constexpr,
@@ -47,82 +79,157 @@ def _one_row(
     for start in tl.static_range(DEPTH, INPUTS, DEPTH):
         piece = tl.load(own + start, inside & (k < INPUTS - start), 0, eviction_policy="evict_first")
         total += piece.to(tl.float32) * tl.load(x + start + k, k < INPUTS - start, 0).to(tl.float32)
-    tl.store(out + output, _finish(tl.sum(total, 1, keep_dims=True), scales, bias, output, inside), inside)
+    total = tl.sum(total, 1, keep_dims=True)
+    if bias is not None:
+        total += tl.load(bias + output, inside, 0)
+    tl.store(out + output, total, inside)
+
+
+def gemv(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    """One row times contiguous [out, in] floats."""
+    outputs, inputs = weights.shape
+    out = x.new_empty(1, outputs)
+    # Enough programs to fill the GPU, and beyond that fewer and larger ones.
+    piece, warps = (4, 8) if outputs >= 4096 else (1, 4)
+    options = {"num_warps": warps} | pdl_options(x.device)
+    with made_current(x.device):
+        _gemv[(triton.cdiv(outputs, piece),)](
+            x.contiguous(), weights, bias, out, inputs, outputs, piece, 2048, **options
+        )
+    return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _few_rows(
+def _gemm(
     x: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
+    x_scales: tl.tensor,
     out: tl.tensor,
+    partial: tl.tensor,
     rows: int,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    group_stride: int,
+    inputs: int,
+    outputs: int,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     PIECE: tl.constexpr,
     DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Each program makes PIECE outputs of every row."""
-    output = tl.program_id(0).to(tl.int64) * PIECE + tl.arange(0, PIECE)[:, None]
-    row, inside = tl.arange(0, ROWS), output < OUTPUTS
-    total = tl.zeros((PIECE, ROWS), tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        k = start + tl.arange(0, DEPTH)[None, :]
-        inputs = tl.load(x + row[:, None] * INPUTS + k, (row[:, None] < rows) & (k < INPUTS), 0)
-        piece = tl.load(weights + output * INPUTS + k, inside & (k < INPUTS), 0)
-        total = tl.dot(piece.to(inputs.dtype), tl.trans(inputs), total, input_precision="ieee")
-    total = _finish(total, scales, bias, output, inside)
-    tl.store(out + row[None, :] * OUTPUTS + output, total, inside & (row[None, :] < rows))
+    """The grid's second axis splits the inputs (split-K). Then each split writes its sums to `partial`."""
+    wait_for_inputs(PDL)
+    # Neighbouring programs share their weights, which the cache then holds.
+    tiles, split, splits = tl.cdiv(rows, ROWS), tl.program_id(1), tl.num_programs(1)
+    line = (tl.program_id(0) % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = (tl.program_id(0) // tiles).to(tl.int64) * PIECE + tl.arange(0, PIECE)
+    real, inside, span = line < rows, row < outputs, tl.cdiv(inputs, DEPTH * splits) * DEPTH
+    first, last = split * span, tl.minimum(split * span + span, inputs)
+    total = accumulate(
+        x + line * inputs, real, codes, scales, zeros, group_stride, row, inside,
+        first, last, inputs, FORMAT, GROUP, DEPTH,
+    )  # fmt: skip
+    if x_scales is not None:
+        total *= tl.load(x_scales + line, real, 0)[:, None]
+    total = finish(total, scales, None, row, inside, GROUP)
+    if split == 0:
+        total = finish(total, None, bias, row, inside, GROUP)
+    place, wanted = line[:, None] * outputs + row[None, :], real[:, None] & inside[None, :]
+    if splits == 1:
+        tl.store(out + place, total, wanted)
+    else:
+        tl.store(partial + split * rows * outputs + place, total, wanted)
 
 
-def multiply(x: Tensor, weights: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-    """`x` times contiguous [out, in] weights, each output times its scale. For up to MAX_INT8_ROWS rows."""
-    rows, (outputs, inputs) = len(x), weights.shape
-    out = x.new_empty(rows, outputs)
-    tensors = (x.contiguous(), weights, scales, bias, out)
+@triton.jit(do_not_specialize=["size", "splits"])
+def _sum_splits(partial: tl.tensor, out: tl.tensor, size: int, splits: int, PDL: tl.constexpr) -> None:
+    wait_for_inputs(PDL)
+    place, total = tl.program_id(0) * 512 + tl.arange(0, 512), tl.zeros((512,), tl.float32)
+    for split in range(splits):
+        total += tl.load(partial + split * size + place, place < size, 0)
+    tl.store(out + place, total, place < size)
+
+
+def tilings(rows: int, matrix: DeviceMatrix) -> list[tuple[Tiling, int]]:
+    """The tilings and numbers of splits that are worth timing. Each tiling is compiled at start-up."""
+    tall = min(max(16, triton.next_power_of_2(rows)), 128)
+    shapes = [(16, 32, 256), (16, 64, 256)] if tall == 16 else [(tall, 64, 128)]
+    found = []
+    for shape in [*shapes, (128, 128, 64)] if tall == 128 else shapes:
+        tiling = Tiling.fitted(*shape, matrix)
+        programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(matrix.out_features, tiling.piece)
+        # Split only until each multiprocessor has a few programs.
+        most = min(_MOST_SPLITS, 4 * device_limits(matrix.codes.device).multiprocessors // programs)
+        found += [(tiling, splits) for splits in (1, 2, 4, 8) if splits <= max(1, most)]
+    return found
+
+
+def gemm(x: Tensor, x_scales: Tensor | None, matrix: DeviceMatrix, tiling: Tiling, splits: int) -> Tensor:
+    """Any number of contiguous rows times the matrix. FP8 rows come with their scales."""
+    rows, pdl = len(x), pdl_options(x.device)
+    out = x.new_empty(rows, matrix.out_features, dtype=matrix.dtype)
+    partial = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
+    grid = (triton.cdiv(rows, tiling.rows) * triton.cdiv(matrix.out_features, tiling.piece), splits)
     with made_current(x.device):
-        if rows == 1 and scales is None:
-            # Enough programs to fill the GPU, and beyond that fewer and larger ones.
-            piece, warps = (4, 8) if outputs >= 4096 else (1, 4)
-            grid = (triton.cdiv(outputs, piece),)
-            _one_row[grid](*tensors, inputs, outputs, piece, 2048, num_warps=warps, **pdl_options(x.device))
-        else:
-            padded = max(16, triton.next_power_of_2(rows))
-            depth = min(256, 16384 // (padded * x.element_size()))
-            _few_rows[(triton.cdiv(outputs, 32),)](
-                *tensors, rows, inputs, outputs, padded, 32, depth, num_stages=4
-            )
+        _gemm[grid](x, x_scales, out, partial, rows, *weight_arguments(matrix), **tiling.options(), **pdl)
+        if splits > 1:
+            _sum_splits[(triton.cdiv(out.numel(), 512),)](partial, out, out.numel(), splits, **pdl)
     return out
 
 
 @triton.jit
-def _unpack_int4(
-    packed: tl.tensor,
+def _dequantize(
+    out: tl.tensor,
+    codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    out: tl.tensor,
-    INPUTS: tl.constexpr,
+    bias: tl.tensor,
+    group_stride: int,
+    inputs: int,
+    outputs: int,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
-    WORDS: tl.constexpr,
-    RUNS: tl.constexpr,
 ) -> None:
-    """One tile's 8 rows, and RUNS runs of 32 columns. The axes are (row, run, column in the run)."""
-    tile, line = tl.program_id(0).to(tl.int64), tl.arange(0, 8)[:, None, None]
-    run, column = tl.program_id(1) * RUNS + tl.arange(0, RUNS)[None, :, None], tl.arange(0, 32)[None, None, :]
-    inside, row = run < INPUTS // 32, tile * 8 + line
-    word = tile * INPUTS + ((run // WORDS * 8 + line) * 4 + column % 8 // 2) * WORDS + run % WORDS
-    codes = tl.load(packed + word, inside, 0) >> (column % 2 * 16 + column // 8 * 4) & 15
-    group = row * (INPUTS // GROUP) + run * 32 // GROUP
-    weights = (codes - tl.load(zeros + group, inside, 0)) * tl.load(scales + group, inside, 0).to(tl.float32)
-    tl.store(out + row * INPUTS + run * 32 + column, weights, inside)
+    row, start = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32), tl.program_id(1) * 128
+    inside, k = row < outputs, start + tl.arange(0, 128)[None, :]
+    dtype: tl.constexpr = out.dtype.element_ty
+    piece = load_weights(
+        codes, scales, zeros, group_stride, row, inside, start, inputs, dtype, FORMAT, GROUP, 128
+    )
+    if not GROUP:
+        piece *= tl.load(scales + row, inside, 0)[:, None]
+    tl.store(out + row[:, None] * inputs + k, piece, inside[:, None] & (k < inputs))
 
 
-def unpack_int4(packed: Tensor, scales: Tensor, zeros: Tensor, group: int, dtype: torch.dtype) -> Tensor:
-    """Dense weights from the layout of torch's int4 kernel. `scales` and `zeros` are [out, groups]."""
-    out = scales.new_empty(len(scales), scales.shape[1] * group, dtype=dtype)
+def dequantize(matrix: DeviceMatrix, dtype: torch.dtype) -> Tensor:
+    """The [out, in] weights, for cuBLAS, which wins where there are many rows."""
+    out = matrix.codes.new_empty(matrix.out_features, matrix.in_features, dtype=dtype)
     with made_current(out.device):
-        grid = (len(packed), triton.cdiv(out.shape[1], 32 * 16))
-        _unpack_int4[grid](packed, scales, zeros, out, out.shape[1], group, packed.shape[3], 16)
+        _dequantize[(triton.cdiv(len(out), 32), triton.cdiv(out.shape[1], 128))](
+            out, *weight_arguments(matrix)
+        )
     return out
+
+
+@triton.jit
+def _row_to_fp8(
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, width: int, PADDED: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    wait_for_inputs(PDL)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    values = tl.load(x + row * width + column, column < width, 0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)) / 448, 1e-30)
+    tl.store(scales + row, scale)
+    tl.store(codes + row * width + column, values / scale, column < width)
+
+
+def rows_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, and [rows, 1] scales."""
+    codes, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
+    padded = triton.next_power_of_2(x.shape[1])
+    with made_current(x.device):
+        _row_to_fp8[(len(x),)](x, codes, scales, x.shape[1], padded, num_warps=8, **pdl_options(x.device))
+    return codes, scales
