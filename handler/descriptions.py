@@ -1,15 +1,16 @@
 """What each task is, known without importing torch. Every command and protocol asks here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any, Literal
 
 from .messages import Json
 from .registry import Registry
 
-# The layout of a model's files: one stack of layers, two, or a diffusers pipeline.
-Layout = Literal["one stack", "encoder-decoder", "pipeline"]
+Layout = Literal[
+    "one stack", "encoder-decoder", "speech encoder-decoder", "vision encoder-decoder", "pipeline"
+]
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ class TaskDescription:
     # A pretrained base may lack these modules. An adapter must then bring them.
     head_modules: tuple[str, ...] = ()
 
-    # The models that it can run. None means any.
+    # The models that it can run. With None, nothing is checked before its `Task` loads one.
     layouts: tuple[Layout, ...] | None = None
-    # What it is detected by: a pattern for the end of the model's class name, or its adapter's `task_type`.
+    # What it is detected by, in this order: a file, a pattern for the end of the model's class name, and
+    # its adapter's `task_type`.
+    marker: str | None = None
     architectures: str | None = None
     adapter_type: str | None = None
 
@@ -102,7 +105,7 @@ def describe(task: str) -> TaskDescription:
     """An installed package's task is described by that package or not at all, whatever its name."""
     if _DESCRIPTIONS.is_added(task):
         description: TaskDescription = _DESCRIPTIONS.load(task)
-        return description
+        return replace(description, name=task)
     return BUILT_IN[task] if task in BUILT_IN and not TASKS.is_added(task) else TaskDescription(task)
 
 

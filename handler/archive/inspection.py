@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..settings import Settings, load_settings
+from ..models.servable import check_servable
+from ..settings import DEFAULT_ADAPTER, Settings, load_settings
 from ..storage import Source
 from ..storage.uris import local_path
 from ..weights.facts import Facts, read_facts
@@ -16,7 +17,14 @@ _READ_AHEAD = 2**16
 
 
 def facts_of(settings: Settings) -> tuple[Settings, Facts]:
-    """The settings that would be served, and the facts of their model. No weights are downloaded."""
+    """The settings that would be served, and the facts of their model, which must be servable."""
+    settings, model, adapters = sources_of(settings)
+    check_servable(settings, model, adapters)
+    return settings, read_facts(model, adapters.get(DEFAULT_ADAPTER))
+
+
+def sources_of(settings: Settings) -> tuple[Settings, Source, dict[str, Source]]:
+    """The settings that would be served, with their model and adapters. No weights are downloaded."""
     packed: dict[str, Source] = {}
     if settings.model and is_archive(settings.model):
         uri = settings.model
@@ -31,9 +39,8 @@ def facts_of(settings: Settings) -> tuple[Settings, Facts]:
     def source(uri: str) -> Source:
         return packed.get(uri) or settings.fetcher().source(uri)
 
-    return settings, read_facts(
-        source(str(settings.model)), source(settings.adapter) if settings.adapter else None
-    )
+    adapters = {name: source(uri) for name, uri in settings.named_adapters.items()}
+    return settings, source(str(settings.model)), adapters
 
 
 def _look_inside(uri: str, settings: Settings) -> tuple[dict[str, Any], dict[str, Source]]:

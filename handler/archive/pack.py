@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError, UsageError
+from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import Fetcher, FolderSource, Source
 from ..storage.publish import check_target, publish
 from ..storage.uris import local_path
 from ..torchserve.config import serving_files
 from ..weights.checks import check_source
-from ..weights.configs import ADAPTER_CONFIG, model_config, source_config
-from ..weights.facts import read_facts
-from ..weights.kind import task_of
 from ..weights.pieces import PlannedFile
 from ..weights.shard import paths_of, plan_model, unchanged
 from ..weights.sources import name_base
@@ -129,19 +127,11 @@ def _serving_settings(settings: Settings, sources: Mapping[str, Source]) -> dict
         if chosen:
             raise UsageError(f"--{next(iter(chosen)).replace('_', '-')} needs a MODEL to pack")
         return {}
-    model, adapter = sources[MODEL_FOLDER], sources.get(f"{ADAPTERS_FOLDER}/{DEFAULT_ADAPTER}")
-    model.require_model()
-    if wanted := settings.quantization:
-        stored = read_facts(model).quantization
-        if wanted != stored and (stored or wanted in ("awq", "gptq")):
-            raise UsageError(
-                f"quantization {wanted} contradicts the checkpoint, which is {stored or 'not quantized'}. "
-                "Leave it unset, or convert the model with `marula export`."
-            )
-    if settings.task:
-        return chosen
-    adapter_config = source_config(adapter, ADAPTER_CONFIG) if adapter else {}
-    return chosen | {"task": task_of(model.uri, model_config(model), adapter_config)}
+    adapters = {folder.partition("/")[2]: each for folder, each in sources.items() if folder != MODEL_FOLDER}
+    sources[MODEL_FOLDER].require_model()
+    # Whether to trust a model's own code is for whoever serves the archive to say.
+    trusting = settings.model_copy(update={"trust_remote_code": True})
+    return {"task": check_servable(trusting, sources[MODEL_FOLDER], adapters).name} | chosen
 
 
 def _refuse_secrets(file: PlannedFile, source: Source) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from ..descriptions import describe
 from ..errors import UsageError
 from ..messages import Json
 from . import options
@@ -159,7 +160,7 @@ def _report(plan: "Plan", outcome: "Outcome") -> str:
         "Idle": outcome.idle
         and f"{', '.join(outcome.idle)}: not made by Marula, so still running and billed",
     }
-    saving = ["--output", "image.png"] if plan.bundle.task == "text-to-image" else []
+    saving = ["--output", "image.png"] if describe(plan.bundle.task).output == "image" else []
     removal = f"marula undeploy {outcome.endpoint}"
     return "\n".join(
         [

@@ -4,32 +4,51 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from ..archive.inspection import facts_of
-from ..settings import load_settings
+from ..archive.inspection import sources_of
+from ..errors import ModelError, UsageError
+from ..models.servable import check_servable
+from ..settings import DEFAULT_ADAPTER, load_settings
 from ..storage.progress import format_size
-from ..weights.facts import CACHED_TOKENS, Facts
+from ..weights.facts import CACHED_TOKENS, Facts, read_facts
 from . import options
 
 _PRECISIONS = ("float32", "bfloat16", "float16")
 _MODES = ("int8", "8bit", "4bit")
 
 
-def command(model: options.Model, as_json: options.AsJson = False) -> None:
+def command(
+    model: options.Model,
+    task: options.Task = None,
+    trust_remote_code: options.TrustRemoteCode = None,
+    as_json: options.AsJson = False,
+) -> None:
     """Say what a model is and what it needs, from its config and headers. No weights are downloaded."""
-    settings, facts = facts_of(load_settings({"model": model}, environ=options.fetching_environment()))
-    report: dict[str, Any] = {
-        "model": model,
-        "base": settings.model,
-        "adapters": settings.named_adapters,
-    } | asdict(facts)
+    flags = {"model": model, "task": task, "trust_remote_code": trust_remote_code}
+    settings, source, adapters = sources_of(load_settings(flags, environ=options.fetching_environment()))
+    refusal = None
+    try:
+        check_servable(settings, source, adapters)
+    except (ModelError, UsageError) as error:
+        refusal = error
+    try:
+        facts = read_facts(source, adapters.get(DEFAULT_ADAPTER))
+    except ModelError as error:
+        raise refusal or error from None
+    report = {"model": model, "base": settings.model, "adapters": settings.named_adapters} | asdict(facts)
     report |= {"task": settings.task_name or facts.task, "needs": _needs(facts)}
     if as_json:
-        print(json.dumps(report, indent=2))
-        return
+        print(json.dumps(report | {"refusal": refusal and str(refusal)}, indent=2))
+    else:
+        _show(report, facts)
+    if refusal:
+        raise refusal
+
+
+def _show(report: dict[str, Any], facts: Facts) -> None:
     about = "about " if facts.parameters_estimated else ""
     rows = {
-        "Model": settings.model,
-        "Adapters": ", ".join(settings.named_adapters),
+        "Model": report["base"],
+        "Adapters": ", ".join(report["adapters"]),
         "Task": report["task"] or "none that Marula serves",
         "Architecture": f"{facts.architecture or 'not stated'} ({facts.structure})",
         "Parameters": f"{about}{facts.parameters:,}",

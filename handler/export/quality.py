@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from ..descriptions import SEQ2SEQ, TEXT_GENERATION, TaskDescription
 from ..errors import ModelError, UsageError
 
 Batch = dict[str, torch.Tensor]
@@ -47,14 +48,14 @@ def encode(passages: list[str], tokenizer: Any, model: Any) -> list[list[int]]:
 
 
 @torch.inference_mode()
-def make_batches(model: Any, task: str, passages: list[list[int]]) -> list[Batch]:
+def make_batches(model: Any, task: TaskDescription, passages: list[list[int]]) -> list[Batch]:
     """What to measure on. A model that does not continue text is held to its own answers."""
     batches = []
     for passage in passages:
         ids = torch.tensor([passage], device=model.device)
-        if task == "text-generation":
+        if task is TEXT_GENERATION:
             labels = ids
-        elif task == "seq2seq":
+        elif task is SEQ2SEQ:
             greedy = {
                 "do_sample": False,
                 "num_beams": 1,
@@ -69,13 +70,13 @@ def make_batches(model: Any, task: str, passages: list[list[int]]) -> list[Batch
 
 
 @torch.inference_mode()
-def perplexity(model: Any, task: str, batches: list[Batch]) -> float:
+def perplexity(model: Any, task: TaskDescription, batches: list[Batch]) -> float:
     losses = []
     for batch in batches:
         ids, labels = batch["input_ids"].to(model.device), batch["labels"].to(model.device)
-        if task == "text-generation":
+        if task is TEXT_GENERATION:
             logits, labels = model(input_ids=ids).logits[0, :-1], labels[0, 1:]
-        elif task == "seq2seq":
+        elif task is SEQ2SEQ:
             logits, labels = model(input_ids=ids, labels=labels).logits[0], labels[0]
         else:
             logits = _class_logits(model, ids)

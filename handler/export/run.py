@@ -15,9 +15,8 @@ from transformers.modeling_utils import load_state_dict
 
 from .. import devices
 from ..adapters.merging import merge_adapter
-from ..descriptions import describe
+from ..descriptions import TEXT_GENERATION, describe
 from ..errors import ModelError, UsageError
-from ..models.classes import model_class
 from ..models.files import explained, load_config
 from ..models.loading import load_for
 from ..quantization.base import stored_config
@@ -33,7 +32,7 @@ from ..tasks.adapter_files import (
     with_template_in,
 )
 from ..tasks.base import ModelSpec
-from ..tasks.loading import load_model, load_tokenizer
+from ..tasks.loading import load_tokenizer
 from ..tasks.text_classification.labels import Labels
 from ..upkeep.checkpoints import TRAINER_STATE
 from ..weights.checks import check_complete
@@ -78,7 +77,7 @@ def export(sources: Sources, target: Path, options: ExportOptions) -> ExportRepo
     with publish(target, options.force, job.disk_bytes, inputs) as folder:
         before, batches = job.write(folder)
         gc.collect()
-        after = perplexity(load_model(job.auto_class, replace(job.spec, folder=folder)), job.task, batches)
+        after = perplexity(job.load(replace(job.spec, folder=folder)), job.description, batches)
         if not after <= before * options.max_perplexity_ratio:
             raise ModelError(
                 f"the export was not kept: perplexity went from {before:.4g} to {after:.4g}, more than "
@@ -100,7 +99,9 @@ class _Export:
         settings = sources.settings
         self.options, self.quantization = options, settings.quantization
         self.base, self.adapter = sources.model, sources.adapters.get(DEFAULT_ADAPTER)
-        self.task = settings.task_name or detect_task(self.base, self.adapter)
+        self.task = settings.task_name or detect_task(
+            FolderSource(self.base), self.adapter and FolderSource(self.adapter)
+        )
         self.description = describe(self.task)
         if not self.description.auto_class:
             raise UsageError(f"a {self.task} model cannot be exported; use `marula shard` or `marula pack`")
@@ -118,14 +119,13 @@ class _Export:
         self.spec = ModelSpec(self.base, plain, device, _working_dtype(stored_dtype, self.dtype, device), {})
 
         config = load_config(self.spec)
-        self.auto_class = model_class(self.description, config)
         if stored_config(config):
             raise UsageError(
                 f"{settings.model} is already quantized. "
                 "Give the plain model as MODEL, and any adapter with --adapter."
             )
         if self.quantization == "awq":
-            if self.task != "text-generation":
+            if self.description is not TEXT_GENERATION:
                 raise UsageError(
                     f"autoawq quantizes only text-generation models, and this one is {self.task}"
                 )
@@ -142,8 +142,8 @@ class _Export:
     def write(self, folder: Path) -> tuple[float, list[Any]]:
         """Returns the perplexity before any cast or quantization, and what it was measured on."""
         model = self._merged_model()
-        batches = make_batches(model, self.task, encode(self.measured, self.tokenizer, model))
-        before = perplexity(model, self.task, batches)
+        batches = make_batches(model, self.description, encode(self.measured, self.tokenizer, model))
+        before = perplexity(model, self.description, batches)
         if not math.isfinite(before):
             raise ModelError(
                 "the model's logits are not finite even before the export; its weights are damaged"
@@ -161,17 +161,18 @@ class _Export:
             gc.collect()
             settings = self.spec.settings.model_copy(update={"quantization": self.quantization})
             self._save(
-                load_model(
-                    self.auto_class, replace(self.spec, folder=plain, settings=settings, dtype=self.dtype)
-                ),
+                self.load(replace(self.spec, folder=plain, settings=settings, dtype=self.dtype)),
                 folder,
             )
             remove(plain)
         return before, batches
 
+    def load(self, spec: ModelSpec) -> Any:
+        return load_for(replace(self.description, head_modules=()), spec, repack=False).model
+
     def _merged_model(self) -> Any:
         if self.adapter is None:
-            return load_model(self.auto_class, self.spec)
+            return self.load(self.spec)
         loaded = load_for(self.description, self.spec, repack=False)
         model = loaded.model
         labels = Labels.of(model.config.id2label, model.config.problem_type)

@@ -1,6 +1,8 @@
 """Which class of transformers loads a model, and that class built with no weights."""
 
 import copy
+import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,15 +10,24 @@ import transformers
 
 from ..descriptions import TaskDescription
 
+_VISION_TOWER = re.compile("vision|visual|image")
 
-def model_class(task: TaskDescription, config: Any) -> Any:
-    """A multimodal checkpoint loads whole, as its image-text class, unless its text class saved it."""
-    sees = (
-        "vision_config" in config.sub_configs
-        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        and not any(name.endswith("ForCausalLM") for name in config.architectures or ())
-    )
-    return getattr(transformers, str((sees and task.image_text_class) or task.auto_class))
+
+def model_class(task: TaskDescription, config: Any, tensors: Collection[str] = ()) -> Any:
+    """A multimodal checkpoint loads whole, as its image-text class, unless only its text part was saved.
+
+    `tensors` are the names in the checkpoint, where they are known.
+    """
+    plain = getattr(transformers, str(task.auto_class))
+    if not (task.image_text_class and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        return plain
+    if tensors:
+        sees = any(map(_VISION_TOWER.search, tensors))
+    else:
+        sees = not any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    if not sees and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return plain
+    return getattr(transformers, task.image_text_class)
 
 
 def skeleton_of(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:

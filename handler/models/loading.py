@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,10 @@ from ..descriptions import TaskDescription
 from ..errors import ModelError
 from ..kernels.linear import pack_linears
 from ..quantization.base import QuantizationMode, choose_mode, stored_config
-from ..weights.configs import CONFIG
+from ..storage import FolderSource
+from ..weights.configs import CONFIG, read_config
+from ..weights.formats import COMPILED_PREFIX, stored_tensor_names
+from ..weights.kind import architecture_of, has_foreign_head
 from .classes import model_class, skeleton_of
 from .files import config_and_options, explained, load_config, load_generation_config, weight_options
 from .half_precision import stored_half_type, widen
@@ -38,7 +42,7 @@ class LoadedModel:
     quantization: str | None
     # As the plain model counts them. Quantized and repacked weights are no parameters.
     parameter_count: int
-    # The tensors that the checkpoint was allowed to lack, and did. Their values are random.
+    # The tensors that the checkpoint was allowed to lack, and did. Their values mean nothing.
     lacking: list[str]
     # The default adapter, if it works only when merged. Give it to the AdapterBank.
     merged: MergedAdapter | None
@@ -46,7 +50,15 @@ class LoadedModel:
 
 def load_for(task: TaskDescription, spec: ModelSpec, repack: bool = True) -> LoadedModel:
     """Load the class that the task's description calls for."""
-    return load(model_class(task, load_config(spec)), spec, task.head_modules, repack)
+    config, source = load_config(spec), FolderSource(spec.folder)
+    auto_class = model_class(task, config, stored_tensor_names(source))
+    loaded = load(auto_class, spec, task.head_modules, repack)
+    if has_foreign_head(task, architecture_of(read_config(spec.folder / CONFIG))):
+        # It means nothing to this task, so an adapter must bring another.
+        names = skeleton_of(auto_class, config, spec.settings.trust_remote_code).state_dict()
+        head = {name for name in names if name.partition(".")[0] in task.head_modules}
+        return replace(loaded, lacking=sorted(head.union(loaded.lacking)))
+    return loaded
 
 
 def load(
@@ -121,14 +133,24 @@ class _Reader:
             "ignore_mismatched_sizes": True,
             "output_loading_info": True,
         }
+        renaming = {"key_mapping": {re.escape(COMPILED_PREFIX): ""}}
         with without_load_report():
-            model, report = self._auto_class.from_pretrained(folder, **self._options | mode_options | fixed)
+            model, report = self._auto_class.from_pretrained(
+                folder, **renaming | self._options | mode_options | fixed
+            )
+        _forget_renaming(model)
         refuse_offloading(model)
         self.lacking = lacking_tensors(report, folder, self._may_lack)
         refuse_unread(report["unexpected_keys"], model, folder)
         _leave_unquantized(model, self.lacking, mode.dtype)
         self.mapped.note(model)
         return model
+
+
+def _forget_renaming(model: Any) -> None:
+    """`save_pretrained` undoes the renamings of the load, and an export should not have that prefix."""
+    used = getattr(model, "_weight_conversions", None) or []
+    used[:] = [each for each in used if each.source_patterns != [re.escape(COMPILED_PREFIX)]]
 
 
 def _leave_unquantized(model: Any, lacking: list[str], dtype: torch.dtype) -> None:

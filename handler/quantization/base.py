@@ -12,7 +12,7 @@ import torch
 from ..errors import ModelError, UsageError
 from ..messages import Json
 from ..registry import QUANTIZATION_MODES
-from ..weights.configs import quantization_name
+from ..weights.configs import needs_checkpoint, quantization_to_use
 
 # A `from_pretrained` that knows its folder, device and precision. It takes further options.
 Load = Callable[..., Any]
@@ -60,19 +60,12 @@ def stored_config(config: Any) -> Json | None:
 
 def choose_mode(wanted: str | None, stored: Json | None, dtype: torch.dtype) -> QuantizationMode:
     """The mode that the settings or the checkpoint call for. The two must not contradict each other."""
-    name = quantization_name(stored) if stored else wanted
-    if stored and not name:
-        raise ModelError("the quantization_config in config.json has no quant_method")
-    if wanted not in (None, name):
-        raise UsageError(f"quantization {wanted} contradicts the checkpoint, which is {name}; leave it unset")
+    name = quantization_to_use(wanted, stored)
     if name is None or (stored and name not in QUANTIZATION_MODES.names()):
         return QuantizationMode(name, dtype, stored or None)
     mode: type[QuantizationMode] = QUANTIZATION_MODES.load(name)
     if stored and not mode.reads_checkpoints:
         raise ModelError(f"the checkpoint says that it is {name}, but that mode only quantizes plain weights")
     if not stored and not mode.quantizes_on_load:
-        raise UsageError(
-            f"quantization {name} needs a checkpoint in that format, and this one is not quantized. "
-            "Use 8bit, 4bit or int8, or make a checkpoint with: marula export --quantization awq"
-        )
+        raise needs_checkpoint(name)
     return mode(name, dtype, stored or None)

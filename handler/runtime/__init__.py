@@ -9,14 +9,14 @@ from concurrent.futures import Future
 
 from ..adapters.config import adapter_to_merge
 from ..adapters.root import AdapterRoot
-from ..descriptions import TASKS, describe
+from ..descriptions import TASKS
 from ..errors import BadRequest, MarulaError, ModelError, Unavailable
 from ..failures import explain, is_out_of_memory
 from ..messages import Event, Json, Request
+from ..models.servable import check_spec
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
 from ..storage.progress import format_size
 from ..tasks.base import Job, Task
-from ..weights.kind import detect_task
 from .admission import Admission
 from .intake import Intake, Turns
 from .preparer import Preparer, Waiting
@@ -36,8 +36,8 @@ class Runtime:
         self.settings, self.device, self.dtype = spec.settings, spec.device, spec.dtype
         self._name = name or self.settings.model
         self._base_model = None if name else self.settings.model
-        self.task_name = settings.task_name or detect_task(spec.folder, spec.adapters.get(DEFAULT_ADAPTER))
-        self._description = describe(self.task_name)
+        self._description = check_spec(spec)
+        self.task_name = self._description.name
         self.task: Task = TASKS.load(self.task_name)(spec)
         for adapter, folder in spec.adapters.items():
             self.task.load_adapter(adapter, folder)

@@ -1,14 +1,13 @@
 """A model's files wherever they are: their names and sizes, and parts of them, with no download."""
 
 import os
-import posixpath
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from ..errors import ModelError, StorageError
-from . import selection
+from . import remedies, selection
 from .progress import abridge, progress
 from .publish import remove, require_free
 
@@ -48,17 +47,14 @@ class Source(ABC):
 
     def require_model(self) -> None:
         """Refuse, before any download, a place that has no weights or has models only further down."""
+        if refusal := remedies.other_format(self):
+            raise ModelError(refusal)
         weights = [name for name in self.files if selection.is_weights(name)]
         adapter_parts = all(name.count("/") == 1 and "/adapter_model." in name for name in weights)
         at_top = selection.PIPELINE_CONFIG in self.files or any("/" not in name for name in weights)
         if weights and (at_top or adapter_parts):
             return
-        others = [name for name in (*self.files, *self.skipped) if "/" in name and selection.is_weights(name)]
-        remedy = (
-            f"Name the folder of one model, such as {posixpath.dirname(max(others))!r} inside it."
-            if others
-            else "Marula reads safetensors, .bin and .pt files."
-        )
+        remedy = remedies.folders_inside(self) or "Marula reads safetensors, .bin and .pt files."
         raise ModelError(f"{self.uri} holds no model weights at its top level. {remedy}")
 
     def _select(self, names: Collection[str], everything: bool) -> list[str]:

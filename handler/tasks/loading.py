@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from ..errors import ModelError
 from ..models.files import explained
 from ..models.loading import load
-from ..weights.configs import CONFIG
+from ..weights.configs import CONFIG, read_config
 from .base import ModelSpec
 
 _TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
@@ -43,6 +43,10 @@ def load_tokenizer(folder: Path, spec: ModelSpec) -> Any:
         raise ModelError(
             f"{folder} holds no tokenizer. Add its files with tokenizer.save_pretrained(folder)."
         )
+    # A processor's template, which transformers gives to the processor alone.
+    if not (folder / "chat_template.jinja").is_file():
+        template = read_config(folder / "chat_template.json").get("chat_template")
+        tokenizer.chat_template = template or tokenizer.chat_template
     if isinstance(tokenizer.chat_template, str):
         tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     return tokenizer

@@ -7,28 +7,21 @@ from dataclasses import dataclass
 
 from ..archive.inspection import facts_of
 from ..archive.read import archive_settings, open_archive
-from ..errors import ModelError, UsageError
+from ..descriptions import describe
 from ..messages import Json
+from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, Settings, load_settings, variables_of
 from ..storage import FolderSource, Source
 from ..storage.download import extend_crc32c
 from ..storage.uris import is_gcs, local_path, parse_hub_id
 from ..weights.checks import check_source
-from ..weights.configs import ADAPTER_CONFIG, model_config, source_config
 from ..weights.facts import Facts, read_facts
-from ..weights.kind import task_of
 from ..weights.sources import name_base
 from ..worker.startup import archive_location
 
 # Vertex AI expands this to its own copy of the staged files, which the container needs no account to read.
 _ARTIFACTS = "$(AIP_STORAGE_URI)"
 _PASSED_SETTINGS = ("task", "precision", "quantization", "trust_remote_code", "max_model_len")
-# What keeps a test request short.
-_QUICK_OPTIONS: dict[str, Json] = {
-    "text-generation": {"max_tokens": 8},
-    "seq2seq": {"max_tokens": 8},
-    "text-to-image": {"steps": 2},
-}
 
 
 @dataclass(frozen=True)
@@ -84,12 +77,9 @@ def _read_folders(settings: Settings, stage_public: bool) -> Bundle:
     for source in sources.values():
         check_source(source)
     model = sources[str(settings.model)]
-    default = sources[adapters[DEFAULT_ADAPTER]] if DEFAULT_ADAPTER in adapters else None
-    facts = read_facts(model, default)
-    task = settings.task_name or task_of(
-        model.uri, model_config(model), source_config(default, ADAPTER_CONFIG) if default else {}
-    )
-    _check_task(task, facts, model, bool(adapters))
+    named = {name: sources[uri] for name, uri in adapters.items()}
+    task = check_servable(settings, model, named).name
+    facts = read_facts(model, named.get(DEFAULT_ADAPTER))
     test_options = rehearse(settings, task, model)
 
     parts: dict[str, Source] = {}
@@ -128,18 +118,8 @@ def _bundle(
         variables={variables_of(name)[-1]: str(value).lower() for name, value in passed.items()},
         parts=parts,
         fingerprint=hashlib.sha256(contents.encode()).hexdigest(),
-        test_instance={"prompt": "Hello"} | _QUICK_OPTIONS.get(task, {}) | (test_options or {}),
+        test_instance={"prompt": "Hello"} | describe(task).quick_options | (test_options or {}),
     )
-
-
-def _check_task(task: str, facts: Facts, model: Source, has_adapters: bool) -> None:
-    wants_images, makes_images = task == "text-to-image", facts.structure == "diffusion"
-    if wants_images != makes_images and task in (*_QUICK_OPTIONS, "text-classification"):
-        raise UsageError(f"{model.uri} is a {facts.architecture}, which cannot do {task}; leave --task out")
-    if task == "text-classification" and facts.architecture and facts.task != task and not has_adapters:
-        raise ModelError(
-            f"{model.uri} is a {facts.architecture} with no classifier's head; add the adapter that has it"
-        )
 
 
 def _contents(source: Source) -> object:

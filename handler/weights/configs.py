@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError
+from ..errors import ModelError, UsageError
 from ..storage import Source
 from ..storage.selection import PIPELINE_CONFIG as PIPELINE_CONFIG
 
@@ -53,6 +53,33 @@ def quantization_name(stored: Config) -> str | None:
     """The mode that reads a checkpoint with this `quantization_config`, or None if it names no method."""
     on_load = next((mode for mode in ("4bit", "8bit") if stored.get(f"load_in_{mode}")), None)
     return on_load or str(stored.get("quant_method") or "").lower() or None
+
+
+def stored_quantization(config: Config) -> Config | None:
+    """A multimodal model's `quantization_config` may be in the config of its text part."""
+    for each in (config, config.get("text_config")):
+        if isinstance(each, dict) and isinstance(stored := each.get("quantization_config"), dict) and stored:
+            return stored
+    return None
+
+
+def quantization_to_use(wanted: str | None, stored: Config | None) -> str | None:
+    """The mode that the settings or the checkpoint call for. The two must not contradict each other."""
+    name = quantization_name(stored) if stored else wanted
+    if stored and not name:
+        raise ModelError("the quantization_config in config.json has no quant_method")
+    if wanted not in (None, name):
+        raise UsageError(f"quantization {wanted} contradicts the checkpoint, which is {name}; leave it unset")
+    if not stored and name in ("awq", "gptq"):
+        raise needs_checkpoint(str(name))
+    return name
+
+
+def needs_checkpoint(mode: str) -> UsageError:
+    return UsageError(
+        f"quantization {mode} needs a checkpoint in that format, and this one is not quantized. "
+        "Use 8bit, 4bit or int8, or make a checkpoint with: marula export --quantization awq"
+    )
 
 
 def model_config(source: Source) -> Config:

@@ -4,12 +4,21 @@ import posixpath
 from collections import Counter
 from dataclasses import dataclass
 
+from ..descriptions import BUILT_IN
 from ..errors import ModelError
-from ..storage import Source
-from .configs import ADAPTER_CONFIG, CONFIG, Config, model_config, quantization_name, source_config
+from ..storage import Source, remedies
+from .configs import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    Config,
+    model_config,
+    quantization_name,
+    source_config,
+    stored_quantization,
+)
 from .counting import Count, count_parameters
 from .gpus import GPUS, Gpu
-from .kind import architecture_of, is_encoder_decoder, is_pipeline, task_of
+from .kind import architecture_of, detect_task, is_encoder_decoder, is_pipeline
 from .sets import WeightSet, read_headers, tensors_of, weight_sets
 
 # An estimate leaves room for a cache of this many tokens, and for activations.
@@ -80,7 +89,7 @@ def read_facts(source: Source, adapter: Source | None = None) -> Facts:
     source.require_model()
     config = model_config(source)
     try:
-        task = task_of(source.uri, config, source_config(adapter, ADAPTER_CONFIG) if adapter else {})
+        task = detect_task(source, adapter)
     except ModelError:
         task = None
     # A model's own adapter may lie beside it.
@@ -88,7 +97,10 @@ def read_facts(source: Source, adapter: Source | None = None) -> Facts:
     if not sets:
         raise ModelError(
             f"{source.uri} holds no model weights, only an adapter's. "
-            f"Name the folder that holds its {ADAPTER_CONFIG}, or a model's."
+            + (
+                remedies.folders_inside(source)
+                or f"Name the folder that holds its {ADAPTER_CONFIG}, or a model's."
+            )
         )
     counts = [_count(source, each) for each in sets]
     pipeline = is_pipeline(config)
@@ -112,7 +124,7 @@ def read_facts(source: Source, adapter: Source | None = None) -> Facts:
         shards=sum(len(each.files) for each in sets),
         weight_bytes=sum(source.files[name] for each in sets for name in each.files),
         context_length=_number(text, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
-        kv_values_per_token=_kv_values(text) if task in ("text-generation", "seq2seq") else 0,
+        kv_values_per_token=_kv_values(text) if task and BUILT_IN[task].output == "text" else 0,
     )
 
 
@@ -157,8 +169,8 @@ def _stated_dtype(config: Config) -> str | None:
 
 
 def _quantization(config: Config) -> str | None:
-    stored = config.get("quantization_config")
-    return quantization_name(stored) if isinstance(stored, dict) else None
+    stored = stored_quantization(config)
+    return quantization_name(stored) if stored else None
 
 
 def _kv_values(config: Config) -> int:

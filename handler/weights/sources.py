@@ -7,9 +7,11 @@ from pathlib import Path
 
 from ..errors import MarulaError, UsageError
 from ..settings import Settings
+from ..storage import remedies
 from ..storage.selection import is_weights
 from ..storage.source import FolderSource, Source
 from .configs import ADAPTER_CONFIG, CONFIG, check_config_size, parse_config
+from .formats import require_adapter
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def _name_base(settings: Settings, look_at: Callable[[str], Source]) -> Settings
 
 def _base_of(uri: str, source: Source) -> str:
     config = {}
+    if remedies.other_format(source) or remedies.folders_inside(source):
+        require_adapter(source)
     if ADAPTER_CONFIG in source.files:
         place = f"{ADAPTER_CONFIG} in {uri}"
         check_config_size(place, source.files[ADAPTER_CONFIG])

@@ -19,7 +19,7 @@ def random_model(gibibytes: float) -> Path:
     """One safetensors file of random bfloat16 tensors, 16 MiB each. It is kept for the next run."""
     count = max(1, round(gibibytes * 2**30 / _TENSOR_BYTES))
     folder = CACHE / f"random-{count}-tensors"
-    if not (folder / "config.json").exists():
+    if not (folder / "tokenizer.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         names = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in range(count)]
         tensors = [Tensor(name, "BF16", _SHAPE, "", 0, _TENSOR_BYTES) for name in sorted(names)]
@@ -28,7 +28,9 @@ def random_model(gibibytes: float) -> Path:
             file.write(encode_header(tensors, {"format": "pt"}))
             for shift in range(count):
                 file.write(noise[shift : shift + _TENSOR_BYTES])
-        (folder / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLM"]}))
+        config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "tokenizer.json").write_text("{}")
     return folder
 
 

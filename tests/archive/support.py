@@ -6,11 +6,13 @@ import zipfile
 
 from tests.folders import safetensors, write
 
-CONFIG = b'{"architectures": ["LlamaForCausalLM"]}'
+CONFIG = b'{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}'
 
 
 def stub_model(folder, fill=0):
-    return write(folder, {"config.json": CONFIG, "model.safetensors": safetensors(64, fill)})
+    return write(
+        folder, {"config.json": CONFIG, "tokenizer.json": b"{}", "model.safetensors": safetensors(64, fill)}
+    )
 
 
 def entries(mar):

@@ -95,6 +95,7 @@ def test_one_set_of_weights_is_packed_and_nothing_private(tmp_path, capsys, monk
         "model/config.json",
         "model/model.safetensors",
         "model/pooling/config.json",
+        "model/tokenizer.json",
     }
     assert (files["model/config.json"], files["model/pooling/config.json"]) == (CONFIG, b"{}")
     assert token.encode() not in (tmp_path / "a.mar").read_bytes()
@@ -126,7 +127,7 @@ def test_an_adapter_beside_the_weights_is_packed_once(tiny_llama, tiny_adapters,
 
 
 def test_pickled_weights_are_packed_as_safetensors(tmp_path):
-    model = write(tmp_path / "model", {"config.json": CONFIG})
+    model = write(tmp_path / "model", {"config.json": CONFIG, "tokenizer.json": b"{}"})
     torch.save({"weight": torch.arange(5)}, model / "pytorch_model.bin")
     assert marula("pack", model, "-o", tmp_path / "a.mar") == 0
     assert load(entries(tmp_path / "a.mar")["model/model.safetensors"])["weight"].tolist() == [0, 1, 2, 3, 4]
@@ -139,7 +140,8 @@ def test_a_thin_archive_keeps_serving_what_was_packed(tmp_path, monkeypatch):
         hub.redirect(monkeypatch)
         commit = hub.put("org/base", stub_model(tmp_path / "base", fill=1))
         lora = write(
-            tmp_path / "lora", {"adapter_config.json": b"{}", "adapter_model.safetensors": safetensors(8, 1)}
+            tmp_path / "lora",
+            {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": safetensors(8, 1)},
         )
         uri = bucket.put_folder("gs://models/lora", lora)
         assert marula("pack", "org/base", "--adapter", uri, "--thin", "-o", tmp_path / "a.mar") == 0

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import pytest
 
+from marula.descriptions import TEXT_GENERATION
 from marula.errors import BadRequest, ModelError
 from marula.registry import Registry
 from marula.runtime import Runtime
@@ -78,6 +79,7 @@ class Echo(Task):
 def start(monkeypatch, tmp_path):
     """Starts a Runtime around the Echo task, with the given settings."""
     monkeypatch.setattr(Registry, "load", lambda self, name: Echo)
+    monkeypatch.setattr("marula.runtime.check_spec", lambda spec: TEXT_GENERATION)
     (tmp_path / "model").mkdir()
     started = []
 

@@ -102,7 +102,7 @@ def test_private_and_gated_models_need_the_token(hub, commit, fetcher):
         (f"{REPO}@../../x", UsageError, "no existing folder, Hub id"),
         ("./missing", UsageError, "no existing folder"),
         ("", UsageError, "no existing folder"),
-        ("org/gguf", ModelError, "holds no model weights"),
+        ("org/gguf", ModelError, "GGUF format"),
         ("org/escapes", StorageError, "no path inside the folder"),
     ],
 )

@@ -198,7 +198,7 @@ def test_sound_adapters_pass_the_rehearsal(tmp_path, kind, options, quantization
     [
         (("--task", "text-to-image"), "cannot do text-to-image"),
         (("--task", "seq2seq"), "cannot do seq2seq"),
-        (("--task", "sequence-classification-lora"), "no classifier's head"),
+        (("--task", "sequence-classification-lora"), "no trained classification head"),
         (("--quantization", "awq"), "needs a checkpoint in that format"),
         (("--image", "europe-west4-docker.pkg.dev/p/r/marula"), "in the endpoint's region"),
         (

@@ -136,9 +136,12 @@ def test_bitsandbytes_weights_count_at_their_true_number(tiny_llama, tmp_path, m
 
 def test_an_adapters_weights_alone_are_no_model(tiny_adapters, tmp_path, capsys):
     shutil.copytree(tiny_adapters["one"], tmp_path / "lora")
-    for place in (tmp_path, tmp_path / "lora" / "adapter_model.safetensors"):
+    for place, cause in [
+        (tmp_path, "inside it (lora)"),
+        (tmp_path / "lora" / "adapter_model.safetensors", "folder"),
+    ]:
         assert marula("inspect", place) != 0
-        assert "holds no model weights" in capsys.readouterr().err
+        assert cause in capsys.readouterr().err
 
 
 def test_pickled_weights_are_estimated(tiny_llama, tmp_path):

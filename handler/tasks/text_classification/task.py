@@ -15,6 +15,8 @@ from ...errors import BadRequest, ModelError
 from ...failures import explain
 from ...messages import Event, Json
 from ...models.loading import load_for
+from ...models.servable import check_adapter_task
+from ...weights.configs import ADAPTER_CONFIG, read_config
 from ..adapter_files import adapter_tokenizer
 from ..base import Job, ModelSpec, Options, Task
 from ..loading import load_tokenizer
@@ -117,6 +119,7 @@ class TextClassification(Task):
         return events
 
     def load_adapter(self, name: str, folder: Path) -> None:
+        check_adapter_task(read_config(folder / ADAPTER_CONFIG), folder, TEXT_CLASSIFICATION)
         tokenizer = adapter_tokenizer(folder, self.base.tokenizer, self.spec)
         adapter = self.bank.load(name, folder)
         try:

@@ -1,0 +1,218 @@
+"""What `serve` refuses, `inspect`, `pack` and `deploy` refuse in the same words, from configs and headers."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.models.auto import configuration_auto, modeling_auto
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+from marula import descriptions
+from marula.descriptions import BUILT_IN, TaskDescription
+from marula.errors import BadRequest, MarulaError, ModelError
+from marula.runtime import Runtime
+from marula.settings import Settings
+from marula.vertex.bundle import read_bundle
+from marula.weights import known
+from marula.weights.kind import task_of
+from tests import tiny, tiny_classifiers
+from tests.fake_gcs import FakeGcs
+from tests.folders import marula
+from tests.quantization.checkpoints import changed_copy
+
+
+def with_config(**values):
+    return lambda base, at: changed_copy(base, at, lambda config: config.update(values))
+
+
+def renamed(name, keep_config=True):
+    def build(base, at):
+        shutil.copytree(base, at)
+        (at / "model.safetensors").rename(at / name)
+        if not keep_config:
+            (at / "config.json").rename(at / "params.json")
+
+    return build
+
+
+def float8(base, at):
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            tensors[f"{name}_scale"] = tensors[name].abs().max() / 448
+            tensors[name] = (tensors[name] / tensors[f"{name}_scale"]).to(torch.float8_e4m3fn)
+
+    changed_copy(base, at, tensors=quantize)
+    (at / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+
+
+def tagger(base, at):
+    config = transformers.AutoConfig.from_pretrained(tiny_classifiers.classifier(at))
+    transformers.AutoModelForTokenClassification.from_config(config).save_pretrained(at)
+
+
+def decoder_tagger(base, at):
+    transformers.AutoModelForTokenClassification.from_pretrained(base).save_pretrained(
+        shutil.copytree(base, at)
+    )
+
+
+def output_dir(best):
+    def build(base, at):
+        for step in (500, 1000, 900):
+            shutil.copytree(base, at / f"checkpoint-{step}")
+        state = {"best_model_checkpoint": best}
+        (at / "checkpoint-1000" / "trainer_state.json").write_text(json.dumps(state))
+
+    return build
+
+
+def mlx_adapter(base, at):
+    at.mkdir()
+    (at / "adapter_config.json").write_text(json.dumps({"model": str(base), "fine_tune_type": "lora"}))
+    save_file({"model.layers.0.mlp.up_proj.lora_a": torch.ones(64, 4)}, at / "adapters.safetensors")
+
+
+def no_tokenizer(base, at):
+    shutil.copytree(base, at, ignore=shutil.ignore_patterns("tokenizer*"))
+
+
+CLASSIFY = "text-classification"
+REFUSED = {
+    "float8": (float8, None, r"down_proj\.weight_scale.*hf_quant_config\.json"),
+    "tagger": (tagger, None, "BertForTokenClassification.*trained for none of these$"),
+    "tagger as classifier": (decoder_tagger, CLASSIFY, "head was trained for another task"),
+    "no head": (with_config(), CLASSIFY, "no trained classification head"),
+    "another task": (with_config(), "seq2seq", "LlamaForCausalLM, which cannot do seq2seq"),
+    "no pipeline": (with_config(), "text-to-image", "cannot do text-to-image"),
+    "newer model": (with_config(model_type="llama99"), None, "does not know the model_type 'llama99'"),
+    "unknown method": (with_config(quantization_config={"quant_method": "exl9"}), None, "with exl9"),
+    "mlx": (with_config(quantization={"group_size": 64, "bits": 4}), None, "quantized by MLX"),
+    "mlx adapter": (mlx_adapter, None, "MLX adapter.*mlx_lm.fuse"),
+    "gguf": (renamed("tiny.Q4_K_M.GGUF", keep_config=False), None, "GGUF format.*made from"),
+    "consolidated": (renamed("consolidated.safetensors"), None, "Mistral's or Meta's own format"),
+    "own name": (renamed("final.safetensors"), None, "final.safetensors.*Rename the file"),
+    "no tokenizer": (no_tokenizer, None, "holds no tokenizer"),
+    "newest": (
+        output_dir(None),
+        None,
+        r"\(checkpoint-1000, checkpoint-900, checkpoint-500\).*newest, '.*1000'",
+    ),
+    "best": (output_dir("C:\\out\\checkpoint-900"), None, "best, 'checkpoint-900'"),
+    "subfolder": (lambda base, at: tiny.lora(base, at / "final"), None, r"inside it \(final\)"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_every_command_gives_the_same_refusal(name, tiny_llama, tmp_path, capsys):
+    build, task, cause = REFUSED[name]
+    folder = tmp_path / "model"
+    build(tiny_llama, folder)
+    settings, flags = Settings(model=str(folder), task=task), ["--task", task] if task else []
+    with pytest.raises(MarulaError, match=cause) as served:
+        Runtime(settings)
+    with pytest.raises(MarulaError) as deployed:
+        read_bundle(settings)
+    assert str(deployed.value) == str(served.value)
+    for command in (["inspect"], ["pack", "-o", tmp_path / "out.mar"]):
+        capsys.readouterr()
+        assert marula(*command, folder, *flags) != 0
+        assert str(served.value) in capsys.readouterr().err
+
+
+def test_a_remote_model_is_refused_before_it_is_fetched(tiny_llama, tmp_path, monkeypatch, capsys):
+    float8(tiny_llama, tmp_path / "model")
+    monkeypatch.setenv("MARULA_CACHE_DIR", str(tmp_path / "cache"))
+    with FakeGcs() as bucket:
+        bucket.redirect(monkeypatch)
+        uri = bucket.put_folder("gs://models/float8", tmp_path / "model")
+        assert marula("pack", uri, "-o", tmp_path / "out.mar") != 0
+    assert "weight_scale" in capsys.readouterr().err
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_a_model_with_its_own_code_is_packed_and_inspect_names_the_switch(tiny_llama, tmp_path, capsys):
+    folder = with_config(model_type="own", auto_map={"AutoModelForCausalLM": "own.Own"})(
+        tiny_llama, tmp_path / "m"
+    )
+    assert marula("inspect", folder, "--json") != 0
+    assert "TRUST_REMOTE_CODE=true" in json.loads(capsys.readouterr().out)["refusal"]
+    assert marula("inspect", folder, "--trust-remote-code") == 0
+    assert marula("pack", folder, "-o", tmp_path / "out.mar") == 0
+
+
+def test_a_taggers_head_is_never_a_classifiers_even_beside_adapters(tiny_llama, tmp_path):
+    decoder_tagger(tiny_llama, base := tmp_path / "base")
+    # As with BERT, the head then fits a classifier in name and shape.
+    tensors = load_file(base / "model.safetensors")
+    save_file(
+        {name: each for name, each in tensors.items() if name != "score.bias"}, base / "model.safetensors"
+    )
+    trained = tiny_classifiers.classifier_lora(base, tmp_path / "own")
+    shutil.copytree(tmp_path / "own", tmp_path / "tags")
+    config = json.loads((tmp_path / "tags" / "adapter_config.json").read_bytes())
+    (tmp_path / "tags" / "adapter_config.json").write_text(json.dumps(config | {"task_type": "TOKEN_CLS"}))
+    settings = Settings(model=str(base), task=CLASSIFY, precision="float32", adapter_root=str(tmp_path))
+
+    runtime, instance = Runtime(settings), {"prompt": "The marula tree", "adapter": "own"}
+    [expected] = tiny_classifiers.reference_scores(base, [instance], trained)
+    assert runtime.predict([instance])[0]["scores"] == pytest.approx(expected, abs=1e-4)
+    for adapter, cause in [("base", "no trained head"), ("tags", "trained for TOKEN_CLS")]:
+        with pytest.raises(BadRequest, match=cause):
+            runtime.predict([instance | {"adapter": adapter}])
+    runtime.close()
+    with pytest.raises(ModelError, match="trained for TOKEN_CLS"):
+        Runtime(settings.model_copy(update={"adapter": str(tmp_path / "tags")}))
+
+
+def test_transformers_tables_read_as_text_say_what_they_say_when_imported():
+    types = list(configuration_auto.CONFIG_MAPPING_NAMES)
+    assert all(map(known.knows_model_type, types))
+    assert all(map(known.knows_quantization, AUTO_QUANTIZATION_CONFIG_MAPPING.keys() - {"marula-int4"}))
+    for auto_class, table in {
+        "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+        "AutoModelForSequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    }.items():
+        assert {each for each in types if known.has_class(auto_class, each)} == set(table).intersection(types)
+
+
+def test_a_description_is_all_that_detection_needs(monkeypatch):
+    for name, facts in {
+        "tags": {"architectures": "ForTokenClassification", "adapter_type": "TOKEN_CLS"},
+        "vectors": {"marker": "modules.json"},
+        "speech": {"architectures": "ForConditionalGeneration", "layouts": ("speech encoder-decoder",)},
+    }.items():
+        monkeypatch.setitem(BUILT_IN, name, TaskDescription(name, **facts))
+    llama = {"architectures": ["LlamaForCausalLM"]}
+    whisper = {
+        "architectures": ["WhisperForConditionalGeneration"],
+        "is_encoder_decoder": True,
+        "num_mel_bins": 8,
+    }
+    assert task_of("m", {"architectures": ["BertForTokenClassification"]}, {}) == "tags"
+    assert task_of("m", llama, {"task_type": "TOKEN_CLS", "modules_to_save": ["score"]}) == "tags"
+    assert task_of("m", llama, {}, ["modules.json"]) == "vectors"
+    assert task_of("m", whisper, {}) == "speech"
+
+
+def test_an_installed_package_wins_over_a_built_in_and_may_describe_its_task(tmp_path, monkeypatch):
+    record = tmp_path / "extras-1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: extras\nVersion: 1\n")
+    (record / "entry_points.txt").write_text(
+        "[marula.tasks]\nseq2seq = json:JSONDecoder\nchatty = json:JSONEncoder\n"
+        "[marula.descriptions]\nchatty = marula.descriptions:TEXT_GENERATION\n"
+    )
+    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path)])
+    assert descriptions.TASKS.load("seq2seq") is json.JSONDecoder
+    assert descriptions.describe("seq2seq") == TaskDescription("seq2seq")
+    assert descriptions.reference_class("seq2seq") is None
+    assert (descriptions.describe("chatty").name, descriptions.describe("chatty").output) == (
+        "chatty",
+        "text",
+    )
