@@ -14,15 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.sampling import FIRST_MIX, NO_TOKEN, ROW_OPTIONS
+from ..kernels.token_picker import token_picker
+
 # A transformers logits processor: (input ids [1, n], scores [1, vocabulary]) to scores.
 Processor = Callable[[Tensor, Tensor], Tensor]
 
-# A nucleus nearly always lies among this many of the likeliest tokens, which spares sorting them all.
-_LIKELY_NUCLEUS = 1024
-_ROOM_FOR_TIES = 16
-_UNSETTLED, _NOT_FINITE, _RULED_OUT = -1, -2, -3
 _COLDEST, _HOTTEST = 1e-5, 1e30
-_ODD_MULTIPLIERS = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
+_NOT_FINITE = NO_TOKEN - 1
 
 
 @dataclass(frozen=True)
@@ -82,33 +81,48 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[SampledToken]:
 
 def start_sampling(logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[SampledToken]]:
     """Queue the device's work. The function that this returns waits for it."""
+    if len(logits) != len(draws):
+        raise ValueError(f"{len(logits)} rows of logits cannot serve {len(draws)} draws")
     logits = _within_vocabularies(logits, draws)
     scores = shape_scores(logits, draws)
-    peaks, tokens = _highest(scores)
-    vocabulary = logits.shape[1]
-    random = [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]
-    limits = {row: _candidates_needed(draws[row].sampling, vocabulary) for row in random}
-    for cut in (False, True):
-        if rows := [row for row in random if bool(limits[row]) == cut]:
-            tokens[_on(scores, rows)] = _draw(scores, rows, draws, max(limits[row] for row in rows))
-    if scores is not logits:
-        tokens = torch.where(peaks.abs() < torch.inf, tokens, _RULED_OUT)
-        peaks = logits.amax(-1)
-    tokens = torch.where(peaks.abs() < torch.inf, tokens, _NOT_FINITE)
+    options = np.array([_row_options(draw, scores.shape[1]) for draw in draws], ROW_OPTIONS)
+    greedy = not options["temperature"].any()
+    tokens = token_picker(scores.device, scores.shape[1], scores.dtype, greedy)(scores, options)
+    shaped = scores is not logits
+    if shaped:
+        tokens = torch.where(logits.amax(-1).abs() < torch.inf, tokens, _NOT_FINITE)
 
     def finish() -> list[SampledToken]:
-        chosen = tokens.tolist()
-        if rows := [row for row, token in enumerate(chosen) if token == _UNSETTLED]:
-            for row, token in zip(rows, _draw(scores, rows, draws, vocabulary).tolist(), strict=True):
-                chosen[row] = token
         choices = [
-            SampledToken(token) if token >= 0 else SampledToken(None, ruled_out=token == _RULED_OUT)
-            for token in chosen
+            SampledToken(token) if token >= 0 else SampledToken(None, ruled_out=shaped and token == NO_TOKEN)
+            for token in tokens.tolist()
         ]
         _add_logprobs(logits, draws, choices)
         return choices
 
     return finish
+
+
+def warm_up(device: torch.device, vocabulary: int, dtype: torch.dtype) -> None:
+    """Compile and choose the kernels for logits of this kind, so that no request waits for that."""
+    logits = torch.zeros(1, vocabulary, dtype=dtype, device=device)
+    for temperature in (0, 1):
+        # A penalty turns the scores into float32.
+        for penalty in (0, 1):
+            sample(logits, [Draw(SamplingParams(temperature, presence_penalty=penalty), [0], 0)])
+
+
+def _row_options(draw: Draw, vocabulary: int) -> tuple[int, int, float, float, float]:
+    options = draw.sampling
+    if options.temperature < _COLDEST:
+        return 0, 0, 0, 1, 0
+    key = 0
+    for number in (options.seed, len(draw.tokens), 0):
+        key = (key + number + 1) * FIRST_MIX % 2**64
+        key ^= key >> 31
+    top_k = options.top_k if 0 < options.top_k < vocabulary else 0
+    min_p = min(1, max(0, options.min_p))
+    return key - 2**63, top_k, min(options.temperature, _HOTTEST), options.top_p, min_p
 
 
 def _within_vocabularies(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -117,15 +131,6 @@ def _within_vocabularies(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     if min(sizes) >= [width]:
         return logits
     return logits.masked_fill(torch.arange(width, device=logits.device) >= _on(logits, sizes), -torch.inf)
-
-
-def _highest(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """`scores.max(-1)`. Finding the best run of tokens first is several times faster, on every device."""
-    run = math.gcd(scores.shape[1], 256)
-    runs = scores.unflatten(1, (-1, run))
-    best = runs.amax(-1).argmax(-1)
-    peaks, within = runs.gather(1, best[:, None, None].expand(-1, 1, run))[:, 0].max(-1)
-    return peaks, within.add_(best, alpha=run)
 
 
 def _on(like: Tensor, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -184,57 +189,6 @@ def _penalize(scores: Tensor, rows: list[tuple[int, Draw]]) -> None:
         flat[places] -= sizes
     for places, sizes in occurrences("frequency_penalty", 0, with_prompt=False):
         flat.index_add_(0, places, sizes, alpha=-1)
-
-
-def _candidates_needed(sampling: SamplingParams, vocabulary: int) -> int:
-    """How many of the likeliest tokens to sort. 0 means that their order does not matter."""
-    if 0 < sampling.top_k < vocabulary:
-        return min(vocabulary, sampling.top_k + _ROOM_FOR_TIES)
-    return min(vocabulary, _LIKELY_NUCLEUS) if sampling.top_p < 1 else 0
-
-
-def _draw(scores: Tensor, rows: list[int], draws: Sequence[Draw], candidates: int) -> Tensor:
-    """A token for each of `rows`, or _UNSETTLED where the nucleus reaches beyond the candidates."""
-    vocabulary = scores.shape[1]
-    options = [draws[row].sampling for row in rows]
-    numbers = [(min(each.temperature, _HOTTEST), each.top_p, each.min_p) for each in options]
-    temperature, top_p, min_p = _on(scores, numbers, torch.float32).split(1, dim=1)
-    keys = _on(scores, [[_key(draws[row].sampling.seed, len(draws[row].tokens))] for row in rows])
-    scores = (scores if len(rows) == len(scores) else scores[_on(scores, rows)]).float()
-    scores = (scores - scores.amax(-1, keepdim=True)).div_(temperature)
-    if not candidates:
-        tokens = torch.arange(vocabulary, device=scores.device)
-        return _perturbed(scores, scores < min_p.log(), keys, tokens).argmax(-1)
-
-    top_k = _on(scores, [[each.top_k if 0 < each.top_k < vocabulary else 0] for each in options])
-    likeliest, tokens = scores.topk(candidates)
-    dropped = (top_k > 0) & (likeliest < likeliest.gather(1, (top_k - 1).clamp(min=0)))
-    weights = likeliest.exp().masked_fill_(dropped, 0)
-    mass = weights.cumsum(-1)
-    wanted = top_p * torch.where(top_k > 0, mass[:, -1:], scores.exp().sum(-1, keepdim=True))
-    dropped |= (top_p < 1) & (mass - weights >= wanted) | (likeliest < min_p.log())
-    dropped[:, 0] = False
-    chosen = tokens.gather(1, _perturbed(likeliest, dropped, keys, tokens).argmax(-1, keepdim=True))
-    return (chosen if candidates == vocabulary else chosen.masked_fill_(mass[:, -1:] < wanted, _UNSETTLED))[
-        :, 0
-    ]
-
-
-def _key(seed: int, position: int) -> int:
-    state = 0
-    for number in (seed, position, 0):
-        state = (state + number + 1) * _ODD_MULTIPLIERS[1] % 2**64
-        state ^= state >> 31
-    return state - 2**63
-
-
-def _perturbed(scores: Tensor, dropped: Tensor, keys: Tensor, tokens: Tensor) -> Tensor:
-    bits = keys + tokens * _ODD_MULTIPLIERS[0]
-    for multiplier in _ODD_MULTIPLIERS[1:]:
-        bits.bitwise_xor_(bits >> 31).mul_(multiplier)
-    # Floats are finest near zero, where the rare large values of the noise come from.
-    uniform = bits.float().abs_().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
-    return (scores - uniform.neg_().log1p_().neg_().log_()).masked_fill_(dropped, -torch.inf)
 
 
 def _add_logprobs(logits: Tensor, draws: Sequence[Draw], choices: list[SampledToken]) -> None:

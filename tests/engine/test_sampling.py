@@ -72,14 +72,20 @@ def test_a_row_does_not_depend_on_its_company(rows, seed):
     assert all(choice.token % 2 == 1 for choice in together)
 
 
-def test_a_nucleus_wider_than_the_candidates_gives_the_same_tokens(monkeypatch):
-    logits, draws = (
-        torch.randn(50, 200),
-        [Draw(SamplingParams(1, top_p=0.9, seed=n), HISTORY, 2) for n in range(50)],
-    )
-    whole = sample(logits, draws)
-    monkeypatch.setattr(sampling, "_LIKELY_NUCLEUS", 8)
-    assert sample(logits, draws) == whole
+def test_tied_logits_give_the_same_token_in_any_company():
+    logits = torch.randn(2, 5000, generator=torch.Generator().manual_seed(0)).add(16).bfloat16()
+    neighbour = Draw(SamplingParams(1, top_p=0.9), HISTORY, 2)
+    for seed in range(400):
+        draw = Draw(SamplingParams(1, top_p=0.9, top_k=50, seed=seed), HISTORY, 2)
+        assert sample(logits, [draw, neighbour])[0] == sample(logits[:1], [draw])[0]
+
+
+def test_seeds_give_the_tokens_that_they_gave_in_the_first_release():
+    logits = torch.arange(3000.0).mul(0.37).sin().mul(4).add(torch.arange(3000) / 1000).expand(4, -1)
+    kinds = [{}, {"top_p": 0.9}, {"top_k": 50, "top_p": 0.8}, {"min_p": 0.2}]
+    draws = [Draw(SamplingParams(0.8, seed=seed, **kind), HISTORY, 2) for seed, kind in enumerate(kinds)]
+    sampling.warm_up(logits.device, 3000, logits.dtype)
+    assert [each.token for each in sample(logits, draws)] == [2790, 2788, 2926, 2772]
 
 
 def test_presence_and_frequency_count_only_the_answer():
