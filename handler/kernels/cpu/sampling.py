@@ -14,7 +14,7 @@ from numba import prange
 from torch import Tensor
 
 from ..sampling import FIRST_MIX, LEAST_UNIFORM, MOST_UNIFORM, NO_TOKEN, SECOND_MIX, SPREAD
-from .scalars import exp, floats, larger, longs
+from .scalars import bits_of, exp, float_from, floats, larger, longs
 from .target import kernel, routine, thread_count
 
 _BLOCK = 256
@@ -46,22 +46,34 @@ def _highest(scores: int, width: int) -> int:
 
 
 @routine
+def _ordinal(score: Any) -> Any:
+    """A float's place among all floats."""
+    bits = bits_of(score)
+    return np.int32(-(bits & 0x7FFFFFFF)) if bits < 0 else bits
+
+
+@routine
+def _from_ordinal(place: Any) -> Any:
+    return -float_from(np.int32(-place)) if place < 0 else float_from(place)
+
+
+@routine
 def _kth_score(scores: Any, width: int, k: int, peak: Any) -> Any:
     """Both ends of the interval move on to actual scores, so that ties end the search early."""
     low, high = -_INFINITY, peak
     while low < high:
         pivot = larger(np.float32((np.float64(low) + high) / 2), _LOWEST)
         pivot = pivot if pivot > low else high
-        count, minus_least_above, most_below = np.int32(0), -_INFINITY, -_INFINITY
+        # Distances wrap around, so the least is to the next score up, and the most to the next one down.
+        origin, count, least, most = _ordinal(pivot), np.int32(0), np.uint32(2**32 - 1), np.uint32(0)
         for token in range(width):
-            score = scores[token]
-            count = np.int32(count + np.int32(score >= pivot))
-            minus_least_above = larger(minus_least_above, -score if score >= pivot else -_INFINITY)
-            most_below = larger(most_below, -_INFINITY if score >= pivot else score)
+            count = np.int32(count + np.int32(scores[token] >= pivot))
+            distance = np.uint32(_ordinal(scores[token]) - origin)
+            least, most = min(least, distance), max(most, distance)
         if count >= k:
-            low = -minus_least_above
+            low = _from_ordinal(np.int32(origin + least))
         if count <= k:
-            high = low if count == k else most_below
+            high = low if count == k else _from_ordinal(np.int32(origin + most))
     return low
 
 

@@ -122,11 +122,11 @@ def _best_draw(
 
 @triton.jit
 def pick(
-    scores: tl.tensor, options: tl.tensor, out: tl.tensor, row_stride: int, width: int, BLOCK: tl.constexpr
+    scores: tl.tensor, packed: tl.tensor, out: tl.tensor, row_stride: int, width: int, BLOCK: tl.constexpr
 ) -> None:
-    """`options` is the bytes of an array of ROW_OPTIONS."""
+    """`packed` is the bytes of an array of ROW_OPTIONS."""
     row = tl.program_id(0).to(tl.int64)
-    scores, options = scores + row * row_stride, options + 24 * row
+    scores, options = scores + row * row_stride, packed + 24 * row
     key = tl.load(options.to(tl.pointer_type(tl.int64)))
     top_k = tl.load((options + 8).to(tl.pointer_type(tl.int32)))
     numbers = (options + 12).to(tl.pointer_type(tl.float32))
