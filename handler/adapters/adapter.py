@@ -37,7 +37,7 @@ class Edit:
         """Return the edited output. That is `output` itself, changed in place, unless it is replaced."""
         x = x.to(output.device)
         if self.replacement is not None:
-            output = self.replacement(x, *args, **kwargs)
+            output = self.replacement(x, *args, **kwargs).to(output.dtype)
         if self.low_rank:
             a, b = self.low_rank.a, self.low_rank.b
             inner = functional.linear(x.to(a.dtype), a) if x.is_floating_point() else a.T[x]

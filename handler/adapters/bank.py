@@ -16,6 +16,7 @@ from .adapter import Adapter, LowRank
 from .base_model import BaseModel
 from .building import build_adapter
 from .config import read_adapter_config
+from .layouts import for_this_class
 from .merging import MergedAdapter
 from .tensors import read_tensors, sort_tensors
 
@@ -32,7 +33,8 @@ class AdapterBank:
         self._adapters: dict[str, Adapter] = {}
         self._hooks: dict[nn.Module, list[RemovableHandle]] = {}
         self._runs: list[Run] = []
-        self._unclamped_ids: Tensor | None = None
+        # What `_clamp_ids` leaves for the `_edit_output` of the same call.
+        self._unclamped_ids: dict[nn.Module, Tensor] = {}
 
     def __getitem__(self, name: str) -> Adapter:
         return self._adapters[name]
@@ -79,7 +81,9 @@ class AdapterBank:
                 f"the adapter in {folder} uses {reason}, which works only when merged. Serve it as the "
                 "default and only adapter on unquantized weights, or use marula export --merge"
             )
-        saved = sort_tensors(read_tensors(folder), config, self._base.current_name)
+        changes, tensors = for_this_class(config, read_tensors(folder), self._base)
+        config = config.model_copy(update=changes)
+        saved = sort_tensors(tensors, config, self._base.current_name)
         return build_adapter(name, folder, config, saved, self._base)
 
     def _update_hooks(self) -> None:
@@ -94,18 +98,19 @@ class AdapterBank:
 
     def _clamp_ids(self, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """The base's table runs before the edit does, and would fail on an adapter's added tokens."""
-        self._unclamped_ids = None
-        if len(args) != 1 or not any(adapter and adapter.input_size for adapter, _ in self._runs):
+        self._unclamped_ids.pop(module, None)
+        resized = any(adapter and adapter.input_size and module in adapter.edits for adapter, _ in self._runs)
+        if len(args) != 1 or not resized:
             return None
-        self._unclamped_ids = args[0]
+        self._unclamped_ids[module] = args[0]
         return (args[0].clamp(max=len(module.weight) - 1),)
 
     def _edit_output(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         edits = [adapter.edits.get(module) if adapter else None for adapter, _ in self._runs]
         if not any(edits):
             return None
-        if self._unclamped_ids is not None:
-            args, self._unclamped_ids = (self._unclamped_ids,), None
+        if module in self._unclamped_ids:
+            args = (self._unclamped_ids.pop(module),)
         if len(edits) == 1 and edits[0]:
             return edits[0].apply(output, *args, **kwargs)
 

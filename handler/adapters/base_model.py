@@ -78,6 +78,10 @@ class BaseModel:
         renamed: str = rename_source_key(tensor, self._renamings, [])[0]
         return renamed if renamed.rpartition(".")[0] in self.modules else tensor
 
+    def is_router(self, name: str) -> bool:
+        """Whether a linear module goes on to choose experts, as Llama 4's does. No edit fits its output."""
+        return hasattr(self.modules[name], "top_k")
+
     def tied_to(self, tensor: str) -> list[str]:
         """The other names of a tensor."""
         sources: dict[str, str] = getattr(self.model, "all_tied_weights_keys", None) or {}

@@ -43,8 +43,12 @@ class _Builder:
             for name, each in base.model.named_modules()
             if is_linear(each) or isinstance(each, nn.Embedding)
         )
-        if others := [name for name in (*saved.lora, *saved.token_rows) if name not in adaptable]:
-            raise self.refuse(f"targets modules that are neither linear nor embeddings: {some(others)}")
+        others = [name for name in (*saved.lora, *saved.token_rows) if name not in adaptable]
+        if others := others or [name for name in saved.lora if base.is_router(name)]:
+            raise self.refuse(
+                f"targets modules that are neither linear nor embeddings, which needs marula export --merge: "
+                f"{some(others)}"
+            )
         if self.config.target_modules and self.config.target_modules != "all-linear":
             targets = dict.fromkeys(filter(self.config.targets, adaptable))
             if lacking := [name for name in targets if name not in saved.lora]:

@@ -10,11 +10,15 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 
 from ..errors import ModelError
 from ..settings import DEFAULT_ADAPTER, Settings
+from ..storage import FolderSource
 from ..weights.configs import ADAPTER_CONFIG, Config, read_config
+from ..weights.sets import read_headers, tensors_of, weight_sets
 
+# The newest PEFT whose LoRA options are all listed here.
+KNOWN_PEFT = (0, 22, 0)
 # Options that matter only in training, or whose effect shows in the saved tensors.
 _INERT_OPTIONS = {
-    *("auto_mapping", "inference_mode", "peft_version", "runtime_config", "lora_dropout"),
+    *("auto_mapping", "inference_mode", "peft_version", "runtime_config", "lora_dropout", "revision"),
     *("fan_in_fan_out", "bias", "modules_to_tie", "target_modules_to_tie"),
     *("megatron_core", "qalora_group_size", "velora_config"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
@@ -23,6 +27,7 @@ _OPTIONS_TO_MERGE = (
     *("target_parameters", "layer_replication", "use_qalora"),
     *("use_bdlora", "kasa_config", "monteclora_config"),
 )
+_UNSUPPORTED_OPTIONS = ("alora_invocation_tokens", "arrow_config", "megatron_config")
 # Every other initialization rewrites the base weights, in training and again when PEFT loads the adapter.
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 # PEFT saves these modules for a classifier, whether or not the config lists them.
@@ -35,7 +40,6 @@ class AdapterConfig(BaseModel):
     peft_type: str
     task_type: str | None = None
     base_model_name_or_path: str | None = None
-    revision: str | None = None
 
     r: int = Field(8, ge=1)
     lora_alpha: float = 8
@@ -79,11 +83,25 @@ class AdapterConfig(BaseModel):
         return [name for name, value in (self.model_extra or {}).items() if value]
 
     def check_supported(self, folder: Path) -> None:
-        """Refuse a LoRA option that can be neither applied nor merged, or that is unknown."""
-        known = _INERT_OPTIONS.union(_OPTIONS_TO_MERGE)
-        others = ", ".join(name for name in self._other_options if name not in known)
-        if others and self.peft_type == "LORA":
-            raise ModelError(f"the adapter in {folder} sets {others}, which Marula does not support")
+        """Refuse a LoRA option that can be neither applied nor merged, or that a newer PEFT brought.
+
+        In a file from a known PEFT, an unknown key is a trainer's own note, which PEFT ignores too.
+        """
+        if self.peft_type != "LORA":
+            return
+        if refused := [name for name in self._other_options if name in _UNSUPPORTED_OPTIONS]:
+            raise ModelError(
+                f"the adapter in {folder} sets {', '.join(refused)}, which Marula does not support"
+            )
+        unknown = [
+            name for name in self._other_options if name not in _INERT_OPTIONS.union(_OPTIONS_TO_MERGE)
+        ]
+        version = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", str(getattr(self, "peft_version", "")))
+        if unknown and version and tuple(map(int, version.groups())) > KNOWN_PEFT:
+            raise ModelError(
+                f"the adapter in {folder} sets {', '.join(unknown)}, which may be an option of PEFT "
+                f"{version[0]} that Marula does not know. If it is only a note, remove it from the config"
+            )
 
     @property
     def reason_to_merge(self) -> str | None:
@@ -97,10 +115,12 @@ class AdapterConfig(BaseModel):
     def rank(self, module: str) -> int:
         return int(_by_pattern(self.rank_pattern, module, self.r))
 
+    def alpha(self, module: str) -> float:
+        return _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+
     def scaling(self, module: str) -> float:
         rank = self.rank(module)
-        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        return self.alpha(module) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def saves(self, module: str) -> bool:
         """Whether the adapter holds its own copy of `module`, or of a module around it."""
@@ -109,11 +129,11 @@ class AdapterConfig(BaseModel):
 
     def targets(self, module: str) -> bool:
         """Whether PEFT puts a LoRA on `module`."""
-        if self.saves(module) or _selects(self.exclude_modules, module):
+        if self.saves(module) or selects(self.exclude_modules, module):
             return False
         if isinstance(self.target_modules, str) or module in self.target_modules:
-            return _selects(self.target_modules, module)
-        return _selects(self.target_modules, module) and self._transforms_layer_of(module)
+            return selects(self.target_modules, module)
+        return selects(self.target_modules, module) and self._transforms_layer_of(module)
 
     def token_indices(self, module: str) -> list[int]:
         indices = self.trainable_token_indices
@@ -131,7 +151,7 @@ class AdapterConfig(BaseModel):
         return found is not None and int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
 
 
-def _selects(selection: list[str] | str, module: str) -> bool:
+def selects(selection: list[str] | str, module: str) -> bool:
     if isinstance(selection, str):
         return re.fullmatch(selection, module) is not None
     return any(f".{module}".endswith(f".{name}") for name in selection)
@@ -158,11 +178,25 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
     return parse_adapter_config(read_config(path), path)
 
 
+def reason_to_merge(folder: Path) -> str | None:
+    """What works only when merged, in an adapter's config or in its tensors."""
+    if reason := read_adapter_config(folder).reason_to_merge:
+        return reason
+    source = FolderSource(folder)
+    sets = [each for each in weight_sets(source) if not (each.pickled or each.is_whole_model)]
+    for tensor in (tensor for each in sets for tensor in tensors_of(read_headers(source, each))):
+        if ".experts." in tensor.name:
+            return "LoRA on single experts"
+        if ".lora_A." in tensor.name and len(tensor.shape) > 2:
+            return "LoRA on a convolution"
+    return None
+
+
 def adapter_to_merge(settings: Settings, adapters: Mapping[str, Path]) -> Path | None:
     """The default adapter's folder, if it works only when merged and no other adapter can be asked for."""
     if list(adapters) != [DEFAULT_ADAPTER] or settings.adapter_root or settings.quantization:
         return None
     folder = adapters[DEFAULT_ADAPTER]
     # A diffusion LoRA has no config.
-    needed = (folder / ADAPTER_CONFIG).is_file() and read_adapter_config(folder).reason_to_merge
+    needed = (folder / ADAPTER_CONFIG).is_file() and reason_to_merge(folder)
     return folder if needed else None

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from ..errors import BadRequest, ModelError
-from .root import Version
+from .version import Version
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +18,9 @@ class _Entry:
     # What the task calls it. No two versions share one, and no adapter named at start-up can have it.
     name: str
     users: int = 0
+    # Later versions that did not replace it. Holding them keeps their downloads, and what is known of them.
+    successor: Version | None = None
+    rejected: Version | None = None
 
 
 class AdapterLru:
@@ -28,6 +31,8 @@ class AdapterLru:
         # It takes no new users, so that a busy adapter cannot keep a waiting one out for ever.
         self._draining: Version | None = None
         self._crowded = False
+        # How many times an adapter could not be loaded.
+        self.failures = 0
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -38,28 +43,48 @@ class AdapterLru:
             self._draining = None
         self._crowded = False
 
-    def take(self, version: Version) -> str | None:
-        """Load an adapter if need be and hold it until `release`. None means: ask in the next round."""
-        if version is self._draining or (version not in self._entries and not self._add(version)):
+    def take(self, version: Version) -> tuple[Version, str] | None:
+        """Load an adapter if need be, and hold the version that will answer until `release`.
+
+        That is the last good one while `version` is damaged or half written. None means: ask again later.
+        """
+        loaded = self._loaded_for(version)
+        if loaded is None or loaded is self._draining:
             return None
-        entry = self._entries[version]
-        self._entries.move_to_end(version)
+        entry = self._entries[loaded]
+        self._entries.move_to_end(loaded)
         entry.users += 1
-        return entry.name
+        return loaded, entry.name
 
     def release(self, version: Version) -> None:
         self._entries[version].users -= 1
 
+    def _loaded_for(self, version: Version) -> Version | None:
+        if version in self._entries:
+            return version
+        loaded = [each for each in self._entries if each.name == version.name]
+        if not loaded:
+            return version if self._add(version) else None
+        good = max(loaded, key=lambda each: each.seen)
+        entry = self._entries[good]
+        entry.successor = version
+        if version is entry.rejected or any(map(version.may_be_half_written, (good, entry.rejected or good))):
+            return good
+        try:
+            return version if self._add(version) else good if version.stale else None
+        except BadRequest:
+            log.warning("The adapter %r keeps its last good version: %s", version.name, version.refusal)
+            entry.rejected = version
+            return good
+
     def _add(self, version: Version) -> bool:
         idle = [each for each, entry in self._entries.items() if not entry.users]
-        if len(self._entries) >= self._size and not idle:
+        if len(self._entries) >= self._size and not idle and not version.refusal:
             self._draining, self._crowded = self._draining or next(iter(self._entries)), True
             return False
         entry = _Entry(f"{version.name}@{next(self._serials)}")
-        try:
-            self._load(entry.name, version.folder)
-        except ModelError as error:
-            raise BadRequest(str(error).replace(str(version.folder), version.name), "adapter") from None
+        if not self._load_unchanged(entry.name, version):
+            return False
         log.info("Loaded the adapter %r from the adapter root", version.name)
         # Only now, so that asking for a broken adapter costs no good one its place.
         replaced = [each for each in idle if each.name == version.name]
@@ -68,3 +93,21 @@ class AdapterLru:
             self._draining = None
         self._entries[version] = entry
         return True
+
+    def _load_unchanged(self, name: str, version: Version) -> bool:
+        """False, with nothing loaded, if the files changed before all of them were read."""
+        if version.has_changed():
+            return False
+        if not version.refusal:
+            try:
+                self._load(name, version.folder)
+            except ModelError as error:
+                if version.has_changed():
+                    return False
+                version.refusal = str(error).replace(str(version.folder), version.name)
+        if version.refusal:
+            self.failures += 1
+            raise BadRequest(version.refusal, "adapter")
+        if version.has_changed():
+            self._unload(name)
+        return not version.stale

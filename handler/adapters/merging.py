@@ -11,6 +11,7 @@ from torch import nn
 from ..errors import ModelError
 from .base_model import BaseModel, features
 from .config import read_adapter_config
+from .layouts import for_this_class
 from .tensors import PEFT_PREFIX, Tensors, read_tensors, some, sort_tensors
 
 
@@ -31,7 +32,8 @@ def merge_adapter(model: Any, folder: Path) -> MergedAdapter:
     config, tensors = read_adapter_config(folder), read_tensors(folder)
     config.check_supported(folder)
     base = BaseModel(model)
-    saved = sort_tensors(tensors, config, base.current_name)
+    changes, tensors = for_this_class(config, tensors, base)
+    saved = sort_tensors(tensors, config.model_copy(update=changes), base.current_name)
     _resize(base, saved.base | saved.copies)
     # PEFT looks for a saved module under its current name only.
     tensors = {
@@ -42,6 +44,7 @@ def merge_adapter(model: Any, folder: Path) -> MergedAdapter:
         peft_config = PeftConfig.from_pretrained(str(folder))
         if peft_config.is_prompt_learning or peft_config.is_adaption_prompt:
             raise ModelError(f"the adapter in {folder} is {config.peft_type}, which Marula does not support")
+        vars(peft_config).update(changes)
         wrapped = PeftModel(model, peft_config)
         report = set_peft_model_state_dict(wrapped, tensors)
         if report.unexpected_keys:

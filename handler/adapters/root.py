@@ -5,8 +5,11 @@ import logging
 import time
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import BadRequest, MarulaError, ModelError, StorageError, UsageError
 from ..storage import Fetcher
@@ -14,6 +17,7 @@ from ..storage.selection import is_model_folder
 from ..storage.source import Absent, walk
 from ..storage.uris import is_gcs
 from ..weights.configs import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG
+from .version import Stamps, Version, shapes_answers
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +26,9 @@ MAX_NAME_LENGTH = 1024
 BUCKET_FRESH_SECONDS = 5.0
 # How long a request waits to hear whether a loaded adapter has changed, before it takes the loaded one.
 PATIENCE_SECONDS = 2.0
-
-
-@dataclass(eq=False)
-class Version:
-    """One state of an adapter's files. A download is deleted when nothing refers to its Version any more."""
-
-    name: str
-    stamp: object
-    folder: Path
+# How long a change to only some of an adapter's files waits for the rest.
+FOLDER_SETTLE_SECONDS = 5.0
+BUCKET_SETTLE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -88,40 +86,84 @@ class AdapterRoot:
         return version
 
     def _in_folder(self, root: Path, name: str, known: Version | None) -> Version:
-        stamp = {}
-        try:
-            root, path = root.resolve(), (root / name).resolve(strict=True)
-            if not path.is_relative_to(root):
-                raise _absent(name)
-            for file in (path / each for each in walk(path, is_model_folder)) if path.is_dir() else [path]:
-                if not file.resolve().is_relative_to(root):
-                    raise BadRequest(f"{name!r} holds a link that leaves the adapter root", "adapter")
-                if file.is_file():
-                    status = file.stat()
-                    stamp[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        except (OSError, RuntimeError):  # RuntimeError is a loop of links.
-            raise _absent(name) from None
-        return known if known and known.stamp == stamp else Version(name, stamp, path)
+        path, stamps = _stamp_folder(root, name)
+        if known and not known.stale and (known.folder, known.stamps) == (path, stamps):
+            return known
+        now = time.time()
+        ages = [max(0, now - stamp.changed_ns / 1e9) for stamp in stamps.values()] or [0]
+        return Version(
+            name,
+            stamps,
+            path,
+            settles_in=FOLDER_SETTLE_SECONDS - min(ages),
+            uneven=max(ages) - min(ages) > FOLDER_SETTLE_SECONDS,
+            restamp=partial(_restamp, root, name, path),
+        )
 
     def _in_bucket(self, name: str, known: Version | None) -> Version:
-        uri = self._prefix + name
+        uri, stamps = self._prefix + name, {}
         try:
             source = self._fetcher.source(uri)
-            if known and known.stamp == source.generations:
+            stamps = {file: each for file, each in source.generations.items() if shapes_answers(file)}
+            if known and known.stamps == stamps:
                 return known
             if ADAPTER_CONFIG not in source.files and source.files.keys() & {CONFIG, PIPELINE_CONFIG}:
                 raise BadRequest(f"{name!r} is a whole model, not an adapter", "adapter")
             # The client's errors leave cycles of frames, which keep old versions and so their downloads.
             gc.collect()
-            folder = self._fetcher.model(uri)
-        except (Absent, ModelError, UsageError):
+            source.require_model()
+            # Pinned, so that the download is of the files that were stamped.
+            folder = replace(self._fetcher, pins={uri: source.generations}).model(uri)
+        except (Absent, UsageError):
             raise _absent(name) from None
+        except ModelError as error:
+            if known is None:
+                raise _absent(name) from None
+            if known.refusal == str(error):
+                return known
+            return Version(name, stamps, known.folder, BUCKET_SETTLE_SECONDS, refusal=str(error))
         except StorageError as error:
             log.warning("The adapter %r cannot be fetched: %s", name, error)
             raise StorageError(f"the adapter {name!r} cannot be fetched; the server's log says why") from None
-        version = Version(name, source.generations, folder)
+        version = Version(name, stamps, folder, BUCKET_SETTLE_SECONDS)
         weakref.finalize(version, _discard, self._fetcher, folder)
         return version
+
+
+class _FileStamp(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def _stamp_folder(root: Path, name: str) -> tuple[Path, dict[str, _FileStamp]]:
+    stamps = {}
+    try:
+        root, path = root.resolve(), (root / name).resolve(strict=True)
+        if not path.is_relative_to(root):
+            raise _absent(name)
+        files = {each: path / each for each in walk(path, is_model_folder)} if path.is_dir() else {name: path}
+        for each, file in files.items():
+            if not file.resolve().is_relative_to(root):
+                raise BadRequest(f"{name!r} holds a link that leaves the adapter root", "adapter")
+            # A writer may remove a file after it was listed.
+            with suppress(FileNotFoundError):
+                if shapes_answers(each) and file.is_file():
+                    status = file.stat()
+                    stamps[each] = _FileStamp(
+                        status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                    )
+    except (OSError, RuntimeError):  # RuntimeError is a loop of links.
+        raise _absent(name) from None
+    return path, stamps
+
+
+def _restamp(root: Path, name: str, path: Path) -> Stamps | None:
+    with suppress(BadRequest):
+        found, stamps = _stamp_folder(root, name)
+        return stamps if found == path else None
+    return None
 
 
 def _absent(name: str) -> MarulaError:

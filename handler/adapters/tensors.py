@@ -62,7 +62,8 @@ def read_tensors(folder: Path) -> Tensors:
         if path.suffix == ".bin":
             tensors = torch.load(path, map_location="cpu", weights_only=True)
         else:
-            tensors = load_file(path)
+            # Not mapped: reading a mapped file that someone cuts short would kill the process.
+            tensors = load_file(path, backend="pread")
     except pickle.UnpicklingError:
         raise ModelError(f"{path} is damaged, or holds objects other than tensors") from None
     except (SafetensorError, OSError, RuntimeError, EOFError, ValueError, LookupError) as error:

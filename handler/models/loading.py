@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers.quantizers import AutoHfQuantizer
 
-from ..adapters.config import adapter_to_merge, read_adapter_config
+from ..adapters.config import adapter_to_merge, reason_to_merge
 from ..adapters.merging import MergedAdapter, merge_adapter
 from ..descriptions import TaskDescription
 from ..errors import ModelError
@@ -90,8 +90,7 @@ def load(
 
     merged = None
     if to_merge:
-        reason = read_adapter_config(to_merge).reason_to_merge
-        log.info("Merging the adapter into the weights: it uses %s", reason)
+        log.info("Merging the adapter into the weights: it uses %s", reason_to_merge(to_merge))
         merged = merge_adapter(model, to_merge)
     parameter_count = (model if merged else skeleton).num_parameters()
     if repack:

@@ -79,6 +79,7 @@ class Runtime:
             "running": self._admission.running,
             "waiting": self._admission.waiting,
             "adapters_loaded": len(self._adapters) + len(self._admission.adapter_lru),
+            "adapter_load_failures_total": self._admission.adapter_lru.failures,
             "memory": memory_in_use(self.device),
         } | self.task.stats()
 

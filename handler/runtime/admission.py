@@ -10,7 +10,8 @@ from itertools import islice
 from typing import Any
 
 from ..adapters.lru import AdapterLru
-from ..adapters.root import AdapterRoot, Lookup, Version
+from ..adapters.root import AdapterRoot, Lookup
+from ..adapters.version import Version
 from ..failures import explain
 from ..messages import Event
 from ..tasks.base import Job, Task
@@ -185,8 +186,12 @@ class Admission:
         if isinstance(found, Lookup):
             self._awaited.append(found.future)
             return None
-        if name := self.adapter_lru.take(found):
-            self._versions[job] = found
+        if not (taken := self.adapter_lru.take(found)):
+            if found.stale:
+                del progress.lookups[root_name]
+            return None
+        version, name = taken
+        progress.lookups[root_name] = self._versions[job] = version
         return name
 
     def _retire(self, job: Job) -> None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ..errors import MarulaError, StorageError, UsageError
@@ -15,6 +16,7 @@ from ..storage.progress import progress
 from ..storage.publish import Interrupted
 from ..storage.uris import parse_hub_id
 from ..weights.configs import ADAPTER_CONFIG, CONFIG, source_config
+from ..weights.sources import base_at
 from . import eviction, hub_cache
 from .eviction import Item, Kind
 
@@ -111,7 +113,8 @@ def resolve(uris: Sequence[str], cache_dir: Path) -> dict[HubSource, Wanted]:
 def _base_of(source: HubSource) -> str | None:
     config = {} if CONFIG in source.files else source_config(source, ADAPTER_CONFIG)
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
-    return (f"{base}@{revision}" if revision else str(base)) if base else None
+    look_at = partial(HubSource, cache_dir=source.cache_dir, online=True)
+    return base_at(str(base), revision, look_at) if base else None
 
 
 def plan(

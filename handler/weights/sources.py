@@ -1,17 +1,21 @@
 """From settings to the model and its adapters. An adapter alone is enough: its config names its base."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..errors import MarulaError, UsageError
+from ..errors import MarulaError, StorageError, UsageError
 from ..settings import Settings
-from ..storage import remedies
+from ..storage import Fetcher, remedies
 from ..storage.selection import is_weights
 from ..storage.source import FolderSource, Source
+from ..storage.uris import COMMIT
 from .configs import ADAPTER_CONFIG, CONFIG, check_config_size, parse_config
 from .formats import require_adapter
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ def name_base(settings: Settings) -> Settings:
 
 def _name_base(settings: Settings, look_at: Callable[[str], Source]) -> Settings:
     if settings.model is None:
-        bases = {_base_of(uri, look_at(uri)) for uri in settings.named_adapters.values()}
+        bases = {_base_of(uri, look_at(uri), settings.fetcher()) for uri in settings.named_adapters.values()}
         if not bases:
             raise UsageError("no model was given; name one, or set MODEL_ID")
         if len(bases) > 1:
@@ -64,10 +68,11 @@ def _name_base(settings: Settings, look_at: Callable[[str], Source]) -> Settings
         raise UsageError(
             f"{settings.model} is itself an adapter, so there are two default ones; use --adapter NAME=URI"
         )
-    return settings.model_copy(update={"model": _base_of(settings.model, source), "adapter": settings.model})
+    base = _base_of(settings.model, source, settings.fetcher())
+    return settings.model_copy(update={"model": base, "adapter": settings.model})
 
 
-def _base_of(uri: str, source: Source) -> str:
+def _base_of(uri: str, source: Source, fetcher: Fetcher) -> str:
     config = {}
     if remedies.other_format(source) or remedies.folders_inside(source):
         require_adapter(source)
@@ -79,4 +84,26 @@ def _base_of(uri: str, source: Source) -> str:
     if not (base and isinstance(base, str)):
         raise UsageError(f"{uri} does not name its base model; give that as MODEL, and this with --adapter")
     on_hub = not (Path(base).is_absolute() or Path(base).exists() or "://" in base)
-    return f"{base}@{revision}" if revision and on_hub else base
+    return base_at(base, revision, fetcher.source) if on_hub else base
+
+
+def base_at(base: str, revision: object, look_at: Callable[[str], Source]) -> str:
+    """The Hub id of an adapter's base. Some trainers leave a note in `revision`."""
+    if not (revision and isinstance(revision, str)):
+        return base
+    uri = f"{base}@{revision}"
+    # A commit that is gone was a real revision, and no other may stand in for it.
+    if not COMMIT.fullmatch(revision):
+        from ..storage.hub_errors import UnknownRevision
+
+        try:
+            look_at(uri)
+        except (UnknownRevision, UsageError):
+            log.warning(
+                "%s has no revision %r, which its adapter names. Using its main branch", base, revision
+            )
+            return base
+        except StorageError:
+            # Whoever fetches the base reports this, with the remedy.
+            pass
+    return uri

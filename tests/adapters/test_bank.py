@@ -126,6 +126,35 @@ def test_a_changed_vocabulary_mixes_with_the_base(base, size, options, bases, tm
     assert (mixed[1, :, tiny.VOCABULARY :] == -math.inf).all()
 
 
+def test_an_idle_adapter_changes_nothing(bases, tmp_path):
+    grown = tiny.reference_model(bases["gpt2"])
+    grown.resize_token_embeddings(tiny.VOCABULARY + 3, mean_resizing=False)
+    grown.save_pretrained(tmp_path / "grown")
+    trained = tiny.lora(tmp_path / "grown", tmp_path / "a", modules_to_save=["wte", "lm_head"])
+    model = tiny.reference_model(bases["gpt2"])
+    bank = AdapterBank(model)
+    bank.load("idle", tiny.lora(bases["gpt2"], tmp_path / "b", target_modules=["wpe"]))
+    with bank.route([(bank.load("it", trained), 3)]):
+        assert_same(logits(model), logits(tiny.reference_model(tmp_path / "grown", trained)))
+
+
+def test_an_edit_keeps_the_type_of_activations_that_are_wider_than_the_weights(tiny_llama, tmp_path):
+    folder = tiny.lora(tiny_llama, tmp_path, use_dora=True, modules_to_save=["lm_head", "norm"])
+    adapter = AdapterBank(tiny.reference_model(tiny_llama, dtype=torch.bfloat16)).load("it", folder)
+    for module, edit in adapter.edits.items():
+        x = torch.randn(2, module.weight.shape[-1])
+        assert edit.apply(torch.zeros(2, len(module.weight)), x).dtype == torch.float32
+
+
+def test_a_loaded_adapter_outlives_its_file(tiny_llama, tmp_path):
+    folder = tiny.lora(tiny_llama, tmp_path, modules_to_save=["lm_head"])
+    model, expected = tiny.reference_model(tiny_llama), logits(tiny.reference_model(tiny_llama, folder))
+    bank = AdapterBank(model)
+    with bank.route([(bank.load("it", folder), 3)]):
+        (folder / "adapter_model.safetensors").write_bytes(b"")
+        assert_same(logits(model), expected)
+
+
 @pytest.fixture(scope="module")
 def loaded(tiny_llama, tiny_adapters):
     model = tiny.reference_model(tiny_llama)

@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
+from marula.adapters import config
 from marula.adapters.bank import AdapterBank
 from marula.errors import ModelError
 from tests import tiny
@@ -60,7 +62,7 @@ def test_tensors_that_do_not_fit(change, message, folder, refusal):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"use_tomorrows_lora": True}, "use_tomorrows_lora"),
+        ({"use_tomorrows_lora": True, "peft_version": "0.99.1.dev0@abc"}, "use_tomorrows_lora"),
         ({"alora_invocation_tokens": [4, 5]}, "alora_invocation_tokens"),
         ({"r": 4}, "[4, 64]"),
         ({"r": "many"}, "r: Input should be a valid integer"),
@@ -78,6 +80,22 @@ def test_a_config_that_does_not_fit(change, message, folder, refusal):
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert message in refusal(folder)
+
+
+@pytest.mark.parametrize("version", [None, "0.18.0", "0.22.0"])
+def test_a_trainers_own_notes_change_nothing(version, folder, tiny_llama):
+    bank, path = AdapterBank(tiny.reference_model(tiny_llama)), folder / "adapter_config.json"
+    plain = bank.load("plain", folder).edits
+    notes = {"unsloth_training_method": "lora", "revision": 3, "peft_version": version}
+    path.write_text(json.dumps(json.loads(path.read_text()) | notes))
+    noted = bank.load("noted", folder).edits
+    assert all(torch.equal(noted[module].low_rank.b, edit.low_rank.b) for module, edit in plain.items())
+
+
+def test_every_option_of_the_known_peft_is_accounted_for():
+    """An option that no list names would pass for a trainer's note."""
+    lists = (config._INERT_OPTIONS, config._OPTIONS_TO_MERGE, config._UNSUPPORTED_OPTIONS)
+    assert set(LoraConfig().to_dict()) <= set(config.AdapterConfig.model_fields).union(*lists)
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])

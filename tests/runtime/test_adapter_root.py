@@ -1,15 +1,18 @@
 """Adapters that requests name under a folder or a bucket prefix."""
 
 import gc
+import math
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from marula.adapters import root as root_module
+from marula.adapters import version as version_module
 from marula.errors import BadRequest, StorageError, UsageError
 from marula.messages import Request
 from marula.runtime import admission as admission_module
@@ -35,6 +38,7 @@ def root(tmp_path, save_adapter):
 @pytest.fixture
 def gcs(root, monkeypatch):
     monkeypatch.setattr(root_module, "BUCKET_FRESH_SECONDS", 0)
+    monkeypatch.setattr(root_module, "BUCKET_SETTLE_SECONDS", 0)
     monkeypatch.setenv("MARULA_RETRY_SECONDS", "1")
     with FakeGcs() as gcs:
         gcs.put_folder("gs://bucket", root.parent)
@@ -51,6 +55,63 @@ def test_a_name_or_a_full_path_loads_once_and_again_when_replaced(start, root, s
     shutil.rmtree(root / "a")
     with pytest.raises(BadRequest, match=r"instances\[0\].adapter: there is no adapter 'a'"):
         note(runtime, "a")
+
+
+def test_the_last_good_version_outlives_a_damaged_one(start, root, save_adapter, caplog, monkeypatch):
+    monkeypatch.setattr(root_module, "FOLDER_SETTLE_SECONDS", 0)
+    runtime = start(adapter_root=str(root), max_loaded_adapters=1)
+    assert note(runtime, "a") == "a"
+    save_adapter(root / "a", "broken")
+    assert [note(runtime, "a") for _ in range(3)] == ["a"] * 3
+    assert runtime.stats()["adapter_load_failures_total"] == 1
+    assert caplog.text.count("keeps its last good version: the adapter in a is broken") == 1
+    save_adapter(root / "a", "A")
+    assert note(runtime, "a") == "A"
+
+
+def test_a_half_written_version_answers_only_when_whole_or_settled(start, root, monkeypatch):
+    monkeypatch.setattr(root_module, "FOLDER_SETTLE_SECONDS", 1000)
+    runtime, config = start(adapter_root=str(root)), root / "a/adapter_config.json"
+    weights = root / "a/adapter_model.safetensors"
+    assert note(runtime, "a") == "a"
+    weights.write_text("new")
+    assert note(runtime, "a") == "a"
+    config.unlink()
+    assert note(runtime, "a") == "a"
+    config.write_text('{"peft_type": "LORA", "r": 4}')
+    assert note(runtime, "a") == "new"
+    weights.write_text("weights alone")
+    assert note(runtime, "a") == "new"
+    monkeypatch.setattr(version_module, "time", SimpleNamespace(monotonic=lambda: math.inf))
+    assert note(runtime, "a") == "weights alone"
+    assert (runtime.task.loads, runtime.stats()["adapter_load_failures_total"]) == (3, 0)
+
+
+def test_files_that_change_while_they_load_are_read_again(start, root, save_adapter):
+    runtime = start(adapter_root=str(root))
+
+    class ReplacedOnce(dict):
+        def __setitem__(self, name, note):
+            super().__setitem__(name, note)
+            if note == "a":
+                save_adapter(root / "a", "second")
+
+    runtime.task.notes = ReplacedOnce()
+    assert note(runtime, "a") == "second"
+    assert list(runtime.task.notes.values()) == ["second"]
+
+
+def test_a_bucket_keeps_the_last_good_version_too(start, gcs, monkeypatch):
+    runtime, weights = start(adapter_root="gs://bucket/root"), "gs://bucket/root/a/adapter_model.safetensors"
+    assert note(runtime, "a") == "a"
+    gcs.put(weights, b"broken")
+    assert [note(runtime, "a") for _ in range(3)] == ["a"] * 3
+    assert (len(gcs.downloads), runtime.stats()["adapter_load_failures_total"]) == (4, 1)
+    monkeypatch.setattr(root_module, "BUCKET_SETTLE_SECONDS", 1000)
+    gcs.put(weights, b"A")
+    assert note(runtime, "a") == "a"
+    gcs.put("gs://bucket/root/a/adapter_config.json", b'{"peft_type": "LORA", "r": 4}')
+    assert note(runtime, "a") == "A"
 
 
 def test_a_running_job_keeps_the_version_that_it_began_with(start, root, save_adapter, finish):

@@ -7,6 +7,7 @@ import pytest
 from marula.errors import UsageError
 from marula.settings import Settings
 from marula.weights.sources import name_base, resolve_sources
+from tests.fake_hub import FakeHub
 
 
 @pytest.mark.parametrize("setting", ["model", "adapter"])
@@ -27,10 +28,19 @@ def test_named_adapters_must_agree_on_their_base(tiny_llama, tiny_adapters, save
     assert name_base(Settings(model=str(tiny_llama), adapters=adapters)).model == str(tiny_llama)
 
 
-def test_a_revision_applies_to_a_hub_base_only(tiny_llama, save_adapter, tmp_path):
-    for base, expected in [("org/base", "org/base@v2"), (str(tiny_llama), str(tiny_llama))]:
-        adapter = save_adapter(tmp_path / "adapter", "", base_model_name_or_path=base, revision="v2")
-        assert name_base(Settings(model=adapter)).model == expected
+def test_a_revision_applies_if_the_hub_base_has_it(tiny_llama, save_adapter, tmp_path, monkeypatch):
+    with FakeHub(tmp_path / "hub") as hub:
+        hub.redirect(monkeypatch)
+        for revision in ("main", "v2"):
+            hub.put("org/base", {"config.json": b"{}", "model.safetensors": revision.encode()}, revision)
+        for base, revision, expected in [
+            ("org/base", "v2", "org/base@v2"),
+            (str(tiny_llama), "v2", str(tiny_llama)),
+            *(("org/base", note, "org/base") for note in ("unsloth", "my first run", 3)),
+            ("org/base", "a" * 40, f"org/base@{'a' * 40}"),
+        ]:
+            adapter = save_adapter(tmp_path / "adapter", "", base_model_name_or_path=base, revision=revision)
+            assert name_base(Settings(model=adapter)).model == expected
 
 
 def test_a_config_beside_an_adapter_is_no_model_but_weights_are(tiny_llama, tiny_adapters, tmp_path):

@@ -41,9 +41,9 @@ def _only_file(folder: Path) -> Path:
 
 def _read_file(path: Path) -> tuple[Tensors, dict[str, str]]:
     try:
-        with safe_open(path, "pt") as file:
-            # Copied, so that writing to the file later cannot change a loaded adapter.
-            tensors = {key: each.to(torch.float32, copy=True) for key, each in file.get_tensors().items()}
+        # Not mapped, so that writing to the file can neither change an adapter nor kill the process.
+        with safe_open(path, "pt", backend="pread") as file:
+            tensors = {key: each.to(torch.float32) for key, each in file.get_tensors().items()}
             return tensors, file.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{path} cannot be read as safetensors: {error}") from None
