@@ -1,3 +1,4 @@
+import json
 import os
 import platform
 import shutil
@@ -67,3 +68,15 @@ def tiny_adapters(tiny_llama, tmp_path_factory):
         "one": tiny.lora(tiny_llama, root / "one", seed=1),
         "two": tiny.lora(tiny_llama, root / "two", seed=2, r=8, target_modules=["q_proj", "v_proj"]),
     }
+
+
+@pytest.fixture
+def save_adapter():
+    def save_adapter(folder, note, **config):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | config))
+        (folder / "adapter_model.safetensors").write_text(note)
+        return str(folder)
+
+    return save_adapter
