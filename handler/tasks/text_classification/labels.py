@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import ModelError
 from ...messages import Json
-from ...weights.configs import CONFIG, read_config
+from ...weights.configs import ADAPTER_CONFIG, CONFIG, read_config
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,12 @@ class Labels:
         id2label = config.get("id2label") or dict(enumerate(inherited.names))
         if not isinstance(id2label, dict) or len(id2label) != count:
             raise ModelError(f"id2label in {folder / CONFIG} must name the head's {count} labels")
-        return Labels.of(id2label, config.get("problem_type") or inherited.problem_type)
+        problem_type = config.get("problem_type") or inherited.problem_type
+        has_head = head_size or read_config(folder / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS"
+        # transformers trains one output as a regression, and notes that only in the config.
+        if count == 1 and has_head and not (config or problem_type):
+            problem_type = "regression"
+        return Labels.of(id2label, problem_type)
 
     def result(self, logits: Tensor) -> Json:
         logits = logits[: len(self.names)]
@@ -50,4 +55,5 @@ class Labels:
             "label": self.names[index],
             "index": index,
             "scores": dict(zip(self.names, scores.tolist(), strict=True)),
+            "logits": logits.tolist(),
         }

@@ -1,28 +1,28 @@
 """The text-classification task: encoders and decoders, with a head from the base or from each adapter."""
 
 import inspect
-import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import Field
+from torch import Tensor
 
 from ...adapters.bank import Adapter, AdapterBank
 from ...adapters.tensors import some
 from ...descriptions import TEXT_CLASSIFICATION
-from ...errors import BadRequest, ModelError
-from ...failures import explain
+from ...engine.single_pass.executor import SinglePassExecutor
+from ...engine.single_pass.inputs import Readout, Text
+from ...errors import BadRequest, MarulaError, ModelError
 from ...messages import Event, Json
 from ...models.loading import load_for
 from ...models.servable import check_adapter_task
+from ...text.truncation import encode_truncated
 from ...weights.configs import ADAPTER_CONFIG, read_config
 from ..adapter_files import adapter_tokenizer
 from ..base import Job, ModelSpec, Options, Task
 from ..loading import load_tokenizer
 from .labels import Labels
-from .padded import Text
-from .runner import Runner
 
 MAX_CHARACTERS = 1_000_000
 # For a model that states no limit of its own.
@@ -72,15 +72,14 @@ class TextClassification(Task):
         self.context = _context_length(model, self.base.tokenizer, spec.settings.max_model_len)
 
         self.bank = AdapterBank(model, loaded.merged)
-        self.runner = Runner(
-            model, self.bank, [self._encode(self.base, *each, True) for each in _SAMPLES], loaded.quantization
-        )
+        samples = [self._encode(self.base, *each, True) for each in _SAMPLES]
+        logits = Readout(lambda output: output.logits)
+        self.executor = SinglePassExecutor[Job](model, self.bank, logits, samples, loaded.quantization)
         self.variants: dict[str, _Variant] = {}
-        self.jobs: dict[Job, None] = {}
         self.tokens_read = 0
 
     def describe(self) -> Json:
-        return {"context_length": self.context, "batching": self.runner.mode}
+        return {"context_length": self.context, "batching": self.executor.batching}
 
     def stats(self) -> dict[str, float]:
         return {"prompt_tokens_total": self.tokens_read}
@@ -102,21 +101,13 @@ class TextClassification(Task):
         return text, variant.labels
 
     def add(self, job: Job) -> None:
-        self.jobs[job] = None
+        self.executor.add(job, job.work[0])
 
     def remove(self, job: Job) -> None:
-        del self.jobs[job]
+        self.executor.remove(job)
 
     def step(self) -> list[Event]:
-        if not self.jobs:
-            return []
-        waiting = list(self.jobs)
-        batch = [waiting[index] for index in self.runner.choose([job.work[0] for job in waiting])]
-        events = self._classify(batch)
-        for job in batch:
-            self.remove(job)
-            self.tokens_read += len(job.work[0])
-        return events
+        return [self._event(job, logits) for job, logits in self.executor.step()]
 
     def load_adapter(self, name: str, folder: Path) -> None:
         check_adapter_task(read_config(folder / ADAPTER_CONFIG), folder, TEXT_CLASSIFICATION)
@@ -139,20 +130,22 @@ class TextClassification(Task):
         del self.variants[name]
 
     def _encode(self, variant: _Variant, prompt: str, pair: str | None, truncate: bool) -> Text:
-        limit = {"truncation": True, "max_length": self.context} if truncate else {}
-        encoded = variant.tokenizer(prompt, pair, verbose=False, **limit)
+        if truncate:
+            encoded = encode_truncated(variant.tokenizer, prompt, pair, self.context)
+        else:
+            encoded = variant.tokenizer(prompt, pair, verbose=False)
         type_ids = encoded.get("token_type_ids") if self.takes_type_ids else None
         return Text(encoded["input_ids"], type_ids, variant.adapter)
 
-    def _classify(self, jobs: list[Job]) -> list[Event]:
+    def _event(self, job: Job, logits: Tensor | MarulaError) -> Event:
+        text, labels = job.work
+        self.tokens_read += len(text)
+        if isinstance(logits, MarulaError):
+            return job.event(error=logits)
         try:
-            logits = self.runner([job.work[0] for job in jobs])
-            return [job.event(result=job.work[1].result(row)) for job, row in zip(jobs, logits, strict=True)]
-        except Exception as error:
-            if len(jobs) == 1:
-                return [jobs[0].event(error=explain(error, "running the model"))]
-        # One text can fail a whole batch: BART refuses rows with unequal numbers of separators.
-        return list(itertools.chain.from_iterable(self._classify([job]) for job in jobs))
+            return job.event(result=labels.result(logits))
+        except ModelError as error:
+            return job.event(error=error)
 
 
 def _context_length(model: Any, tokenizer: Any, wanted: int | None) -> int:

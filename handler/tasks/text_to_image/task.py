@@ -2,18 +2,19 @@
 
 import secrets
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from ...engine.diffusion import Abandoned, Recipe, Renderer, RenderRequest
 from ...errors import BadRequest, MarulaError
 from ...failures import explain
 from ...messages import Event, Json
 from ..base import Job, ModelSpec, Options, Task
 from .lora import ImageLora
 from .pipeline import ImageModel
-from .render import Abandoned, Recipe, Renderer, RenderRequest
 
 MAX_SIDE = 2048
 MAX_STEPS = 150
@@ -137,7 +138,7 @@ class TextToImage(Task):
         return self._thread.submit(
             self.renderer.render,
             [job.work for job in batch],
-            self._loras[recipe.adapter] if recipe.adapter else None,
+            self._loras[recipe.adapter].applied() if recipe.adapter else nullcontext(),
             lambda: any(job in self._jobs for job in batch),
         )
 

@@ -12,7 +12,7 @@ from marula.errors import BadRequest, ModelError
 from marula.messages import Request
 from marula.runtime import Runtime
 from marula.settings import Settings
-from tests import tiny
+from tests import tiny, tiny_classifiers
 from tests.tiny_classifiers import classifier, classifier_lora, reference_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -56,6 +56,7 @@ def start(model, **settings):
 def assert_scores(results, expected, tolerance=2e-4):
     for result, scores in zip(results, expected, strict=True):
         assert result["scores"] == pytest.approx(scores, abs=tolerance)
+        assert result["index"] == result["logits"].index(max(result["logits"]))
         assert result["label"] == max(result["scores"], key=result["scores"].get)
         assert result["label"] == list(result["scores"])[result["index"]]
 
@@ -78,13 +79,12 @@ def test_a_batch_gives_each_texts_own_scores(name, tmp_path, monkeypatch):
     assert runtime.describe()["batching"] == batching
     if name != "bart":
         # The retry of single texts would hide a batch that fails.
-        classify = runtime.task._classify
-        seen = []
-        monkeypatch.setattr(runtime.task, "_classify", lambda jobs: seen.extend(jobs) or classify(jobs))
+        run, seen = runtime.task.executor._run, []
+        monkeypatch.setattr(runtime.task.executor, "_run", lambda texts: seen.extend(texts) or run(texts))
     assert_scores(runtime.predict(INSTANCES), expected)
     assert name == "bart" or len(seen) == len(INSTANCES)
     if batching == "packed":
-        runtime.task.runner.packed.text_by_text = False  # as on a GPU
+        runtime.task.executor.unpadded.text_by_text = False  # as on a GPU
         assert_scores(runtime.predict(INSTANCES), expected)
         assert len(seen) == 2 * len(INSTANCES)
 
@@ -140,9 +140,33 @@ def test_adapters_with_their_own_heads_share_a_batch(name, tmp_path):
     assert_scores(runtime.predict(instances), expected)
 
 
+@pytest.mark.parametrize("labels", [None, "x", "xyz"])
+def test_an_adapter_with_one_output_and_no_config_is_a_regression(labels, tmp_path):
+    base = classifier(tmp_path / "base", labels=labels or "", head=bool(labels))
+    trained = classifier_lora(base, tmp_path / "lora", num_labels=1)
+    raw = trained(**tiny_classifiers._tokenizer("bert")("The fruit", return_tensors="pt")).logits[0].tolist()
+    [result] = start(tmp_path / "lora").predict([{"prompt": "The fruit"}])
+    assert list(result["scores"].values()) == result["logits"] == pytest.approx(raw, abs=1e-4)
+
+
+def test_a_long_pair_is_cut_without_pairing_its_leftovers(served, monkeypatch):
+    # Counted and not measured: the tokenizer's own truncation would leave thousands of pairs of pieces.
+    leftovers, tokenizer = [], served.task.base.tokenizer
+    call = type(tokenizer).__call__
+
+    def counting(*args, **options):
+        encoded = call(*args, **options)
+        leftovers.extend(encoded.encodings[0].overflowing)
+        return encoded
+
+    monkeypatch.setattr(type(tokenizer), "__call__", counting)
+    served.predict([{"prompt": tiny.TEXT * 30, "text_pair": tiny.TEXT * 30, "truncate": True}])
+    assert not leftovers
+
+
 def test_random_weights_are_never_served(tmp_path):
     base = classifier(tmp_path / "base", "distilbert", head=False)
-    with pytest.raises(ModelError, match=r"no trained classification head.*classifier\.weight"):
+    with pytest.raises(ModelError, match=r"no trained classification head"):
         start(base)
     classifier_lora(
         base, tmp_path / "half", task_type=None, target_modules=["q_lin"], modules_to_save=["classifier"]

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
+from marula.engine import diffusion
 from marula.errors import BadRequest, MarulaError
 from marula.messages import Request
-from marula.tasks.text_to_image import render as image_render
 from tests import tiny_diffusion
 from tests.tasks.text_to_image.support import INSTANCE, PROMPT, distance, draw, reference, serve
 from tests.tiny_diffusion import pixels, reference_image, reference_pipeline
@@ -135,7 +135,7 @@ def test_values_that_are_not_finite_are_an_error_and_no_black_image(runtime, bef
 def test_with_little_memory_images_are_drawn_singly_and_in_tiles(runtime, bases, before_unet, monkeypatch):
     rows = []
     before_unet(lambda latents: rows.append(len(latents) // 2))
-    monkeypatch.setattr(image_render, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(diffusion, "free_memory", lambda device: 1000)
     results = runtime.predict([INSTANCE | {"width": 64}] * 2)
     tiling = reference_pipeline(bases["sd"])
     whole = reference(tiling, width=64)

@@ -1,10 +1,10 @@
-"""Renders one batch of images within the memory that is free. It runs on the task's own thread."""
+"""The diffusion executor. It renders one batch of images within the free memory, on the task's own thread."""
 
 import base64
 import io
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...devices import free_memory
-from ...errors import MarulaError
-from ...failures import is_out_of_memory
-from ...messages import Json
-from .lora import ImageLora
+from ..devices import free_memory
+from ..errors import MarulaError
+from ..failures import is_out_of_memory
+from ..messages import Json
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +64,9 @@ class Renderer:
         return free_memory(self.device) // each
 
     def render(
-        self, orders: list[RenderRequest], lora: ImageLora | None, wanted: Callable[[], bool]
+        self, requests: list[RenderRequest], lora: AbstractContextManager[object], wanted: Callable[[], bool]
     ) -> list[Json | MarulaError]:
-        """Each order's result or error. Raises Abandoned within one block of `wanted` turning false."""
+        """Each request's result or error. Raises Abandoned within one block of `wanted` turning false."""
 
         def stop_unless_wanted(*_: Any) -> None:
             if not wanted():
@@ -77,12 +76,11 @@ class Renderer:
             # Hooks, because not every pipeline has a step callback, and one step can take a minute.
             for module in self._checkpoints:
                 stack.enter_context(module.register_forward_pre_hook(stop_unless_wanted))
-            if lora:
-                stack.enter_context(lora.applied())
-            return self._within_memory(orders, tiled=self.images_that_fit(orders[0].recipe) < 1)
+            stack.enter_context(lora)
+            return self._within_memory(requests, tiled=self.images_that_fit(requests[0].recipe) < 1)
 
     def _within_memory(
-        self, orders: list[RenderRequest], tiled: bool = False, sliced: bool = False
+        self, requests: list[RenderRequest], tiled: bool = False, sliced: bool = False
     ) -> list[Json | MarulaError]:
         """Out of memory, try one image at a time, then VAE tiles, then attention slices.
 
@@ -90,17 +88,17 @@ class Renderer:
         """
         try:
             with self._frugal(tiled, sliced):
-                return self._call_pipeline(orders)
+                return self._call_pipeline(requests)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            log.warning("Out of memory for %d images; trying a way that needs less", len(orders))
-        if len(orders) > 1:
-            return [result for order in orders for result in self._within_memory([order], tiled)]
+            log.warning("Out of memory for %d images; trying a way that needs less", len(requests))
+        if len(requests) > 1:
+            return [result for request in requests for result in self._within_memory([request], tiled)]
         if sliced:
-            recipe = orders[0].recipe
+            recipe = requests[0].recipe
             return [MarulaError(f"out of memory at {recipe.width}x{recipe.height}; ask for a smaller image")]
-        return self._within_memory(orders, tiled=True, sliced=tiled)
+        return self._within_memory(requests, tiled=True, sliced=tiled)
 
     @contextmanager
     def _frugal(self, tiled: bool, sliced: bool) -> Iterator[None]:
@@ -117,35 +115,35 @@ class Renderer:
             yield
 
     @torch.inference_mode()
-    def _call_pipeline(self, orders: list[RenderRequest]) -> list[Json | MarulaError]:
-        recipe = orders[0].recipe
+    def _call_pipeline(self, requests: list[RenderRequest]) -> list[Json | MarulaError]:
+        recipe = requests[0].recipe
         optional = {
             "num_inference_steps": recipe.steps,
             "guidance_scale": recipe.guidance_scale,
-            "negative_prompt": [each.negative_prompt for each in orders]
+            "negative_prompt": [each.negative_prompt for each in requests]
             if recipe.has_negative_prompt
             else None,
         }
         output = self.pipeline(
-            prompt=[order.prompt for order in orders],
+            prompt=[request.prompt for request in requests],
             width=recipe.width,
             height=recipe.height,
             # One for each image, on the CPU: a seed then gives the same noise in any batch, on any device.
-            generator=[torch.Generator().manual_seed(order.seed) for order in orders],
+            generator=[torch.Generator().manual_seed(request.seed) for request in requests],
             output_type="np",
             **{name: value for name, value in optional.items() if value is not None},
         )
         flags = getattr(output, "nsfw_content_detected", None) or getattr(output, "nsfw_detected", None)
-        flags = flags or [False] * len(orders)
-        return [self._result(*each) for each in zip(orders, output.images, flags, strict=True)]
+        flags = flags or [False] * len(requests)
+        return [self._result(*each) for each in zip(requests, output.images, flags, strict=True)]
 
-    def _result(self, order: RenderRequest, values: np.ndarray, blocked: bool) -> Json | MarulaError:
+    def _result(self, request: RenderRequest, values: np.ndarray, blocked: bool) -> Json | MarulaError:
         if not np.isfinite(values).all():
             return MarulaError("the image's values are not finite; try precision bfloat16 or float32")
-        if values.shape[:2] != (order.recipe.height, order.recipe.width):
+        if values.shape[:2] != (request.recipe.height, request.recipe.width):
             return MarulaError(f"the model drew {values.shape[1]}x{values.shape[0]}; ask for that size")
         file = io.BytesIO()
-        self.pipeline.numpy_to_pil(values)[0].save(file, order.format, quality=JPEG_QUALITY)
+        self.pipeline.numpy_to_pil(values)[0].save(file, request.format, quality=JPEG_QUALITY)
         image = base64.b64encode(file.getvalue()).decode("ascii")
-        result = {"image": image, "mime_type": f"image/{order.format}", "seed": order.seed}
+        result = {"image": image, "mime_type": f"image/{request.format}", "seed": request.seed}
         return result | {"blocked": True} if blocked else result

@@ -1,0 +1,84 @@
+"""Attention over texts that lie end to end in one row, each of which sees only itself."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+ATTENTION = "marula_unpadded"
+
+
+@dataclass
+class UnpaddedBatch:
+    # Of each text, in the row's order.
+    lengths: list[int]
+    causal: bool
+    device: torch.device
+    # One call for each text wastes no arithmetic. One for all suits a GPU, where each call costs more.
+    text_by_text: bool
+    # Where each text's pooled token is in the row.
+    pooled: Tensor
+    # From the start of the last layer, only the pooled tokens' results count.
+    pooled_only: bool = False
+    # From the end of that layer's attention, nothing reads the other tokens.
+    others_done: bool = False
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """From [1, heads, tokens, size] to [1, tokens, heads, size]."""
+        if not self.pooled_only:
+            return self._attend(query, key, value, scale)
+        self.others_done = True
+        output = self._attend(query[0, :, self.pooled, None].transpose(0, 1), key, value, scale)
+        whole = output.new_zeros(1, query.shape[2], *output.shape[2:])
+        whole[0, self.pooled] = output[:, 0]
+        return whole
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Pooled queries come as [texts, heads, 1, size], and leave as [texts, 1, heads, size]."""
+        pooled = self.pooled_only
+        options: dict[str, Any] = {
+            "scale": scale,
+            "enable_gqa": query.shape[1] != key.shape[1],
+            "is_causal": self.causal and not pooled,
+        }
+        if self.text_by_text:
+            queries = query.split(1) if pooled else query.split(self.lengths, 2)
+            texts = zip(queries, key.split(self.lengths, 2), value.split(self.lengths, 2), strict=True)
+            outputs = [scaled_dot_product_attention(*each, **options) for each in texts]
+            return torch.cat([output.transpose(1, 2) for output in outputs], 0 if pooled else 1)
+
+        places, real, real_places = (each.to(query.device) for each in self._grid)
+        key, value = key[0, :, places].transpose(0, 1), value[0, :, places].transpose(0, 1)
+        query = query if pooled else query[0, :, places].transpose(0, 1)
+        # Padding follows a text, so the causal mask hides it already.
+        mask = None if options["is_causal"] else real[:, None, None]
+        output = scaled_dot_product_attention(query, key, value, mask, **options).transpose(1, 2)
+        return output if pooled else output.flatten(0, 1)[real_places][None]
+
+    @cached_property
+    def _grid(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For a padded [texts, longest] grid: each cell's token in the row, and which cells hold one."""
+        lengths, columns = torch.tensor(self.lengths)[:, None], torch.arange(max(self.lengths))
+        real = columns < lengths
+        places = lengths.cumsum(0) - lengths + columns * real
+        return places.to(self.device), real.to(self.device), real.flatten().nonzero()[:, 0].to(self.device)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *,
+    marula_batch: UnpaddedBatch,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    return marula_batch.attend(query, key, value, options.get("scaling")), None
+
+
+AttentionInterface.register(ATTENTION, _attention)

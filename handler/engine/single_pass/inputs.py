@@ -1,0 +1,29 @@
+"""What a task hands to the single-pass executor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ...adapters.bank import Adapter
+
+
+@dataclass(frozen=True)
+class Text:
+    ids: list[int]
+    type_ids: list[int] | None = None
+    adapter: Adapter | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Which part of the model's output is the answer."""
+
+    # From the model's output to [texts, width], or with `per_token` to [texts, tokens, width].
+    read: Callable[[Any], Tensor]
+    # Each text then gets [tokens, width]. An embedder pools that itself, unless it takes the first token.
+    per_token: bool = False

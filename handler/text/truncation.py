@@ -1,0 +1,27 @@
+"""Cutting a text, or a pair of texts, to a model's context as its tokenizer would."""
+
+from typing import Any
+
+_COLUMNS = ("input_ids", "token_type_ids")
+
+
+def encode_truncated(tokenizer: Any, text: str, pair: str | None, limit: int) -> dict[str, list[int]]:
+    """A fast tokenizer's own truncation pairs each leftover piece of one text with each of the other, which
+    takes quadratic memory. So the whole input is encoded, and then tokens are dropped."""
+    if not tokenizer.is_fast:
+        return dict(tokenizer(text, pair, truncation=True, max_length=limit, verbose=False))
+    encoded = tokenizer(text, pair, verbose=False, return_attention_mask=False)
+    owners = encoded.sequence_ids()
+    first, second = ([place for place, owner in enumerate(owners) if owner == each] for each in (0, 1))
+    room = max(limit - owners.count(None), 0)
+    kept = {place for place, owner in enumerate(owners) if owner is None}
+    for places, count in zip((first, second), _longest_first(len(first), len(second), room), strict=True):
+        kept.update(places[len(places) - count :] if tokenizer.truncation_side == "left" else places[:count])
+    return {name: [encoded[name][place] for place in sorted(kept)] for name in _COLUMNS if name in encoded}
+
+
+def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
+    """How many tokens each text keeps. The longer loses tokens until they are level, and keeps an odd one."""
+    shorter = min(first, second, room // 2)
+    longer = min(max(first, second), room - shorter)
+    return (longer, shorter) if first > second else (shorter, longer)

@@ -1,0 +1,16 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from marula.text.truncation import encode_truncated
+from tests import tiny_classifiers
+
+TOKENIZERS = [tiny_classifiers._tokenizer(name) for name in ("bert", "llama")]
+TEXTS = st.lists(st.sampled_from(["tree", " fruit", "é", "</s>", "x"]), max_size=14).map("".join)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(TOKENIZERS), TEXTS, st.none() | TEXTS, st.integers(5, 24), st.booleans())
+def test_it_cuts_as_the_tokenizer_does(tokenizer, text, pair, limit, from_left):
+    tokenizer.truncation_side = "left" if from_left else "right"
+    expected = dict(tokenizer(text, pair, truncation=True, max_length=limit, return_attention_mask=False))
+    assert encode_truncated(tokenizer, text, pair, limit) == expected
