@@ -10,6 +10,7 @@ import yaml
 from ..errors import ModelError
 from ..storage import FolderSource
 from ..storage.progress import abridge, progress
+from ..storage.shipping import is_read_by_loaders, model_files
 from ..storage.source import walk
 from ..torchserve.config import ENTRY_FILE, MODEL_CONFIG_FILE, serving_files
 from ..weights.configs import parse_config
@@ -20,10 +21,6 @@ from .manifest import Manifest
 from .read import check_sizes
 
 _LARGEST_SERVING_FILE = 2**16
-# The files that shape an answer, besides the weights. A README or a result may change in the source.
-_SHAPES_ANSWERS = re.compile(
-    r"(config|model_index|token|vocab|merges|template).*\.(json|txt|jinja)$|\.(model|spm)$"
-)
 _MODEL_KEYS = {"modelName", "modelVersion", "handler", "configFile"}
 
 
@@ -87,6 +84,7 @@ def _names_the_entry(found: bytes, _: str) -> bool:
 
 def differences(packed: FolderSource, source: FolderSource) -> list[str]:
     """The tensors and files that are not the same in both, however each is sharded."""
+    packed, source = (each.only(model_files(each)) for each in (packed, source))
     ours, theirs = _contents(packed), _contents(source)
     if any(each.pickled for each in weight_sets(source)):
         ours = {name: content for name, content in ours.items() if content[0] is None}
@@ -108,7 +106,7 @@ def _contents(source: FolderSource) -> dict[str, tuple[object, Range]]:
     contents: dict[str, tuple[object, Range]] = {
         name: (None, Range(source.root / name, 0, size))
         for name, size in source.files.items()
-        if name not in weights and _SHAPES_ANSWERS.search(name)
+        if name not in weights and is_read_by_loaders(name)
     }
     if not any(each.pickled for each in sets):
         for each in sets:

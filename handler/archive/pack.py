@@ -1,7 +1,7 @@
 """Decides what goes into an archive."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,8 @@ from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import Fetcher, FolderSource, Source
 from ..storage.publish import check_target, publish
+from ..storage.secrets import refuse_secrets
+from ..storage.shipping import shippable
 from ..storage.uris import local_path
 from ..torchserve.config import serving_files
 from ..weights.checks import check_source
@@ -23,11 +25,7 @@ from .layout import ADAPTERS_FOLDER, MODEL_FOLDER, is_archive
 from .manifest import Locations, Manifest, PackedSettings
 from .write import write_archive
 
-# A Hugging Face token, a Google access token, or a private key such as a service account's.
-_SECRET = re.compile(
-    rb"hf_[A-Za-z]{34}\b|ya29\.[\w-]{50}|-----BEGIN [A-Z ]*PRIVATE KEY-----(\\n|\s)+[\w+/]{32}"
-)
-_LARGEST_SCANNED = 2**24
+_CHECKPOINT = re.compile(r"checkpoint-\d+|samples_\d+|last-checkpoint")
 
 
 @dataclass(frozen=True)
@@ -38,9 +36,10 @@ class Packed:
 
 
 def default_name(uri: str) -> str:
-    """A name for an archive, from the last part of a path or URI."""
+    """The last part of a path or URI. A checkpoint's name says too little, so its run's goes before it."""
     path = local_path(uri)
-    return _acceptable(path.resolve().name if path else uri.partition("@")[0].rstrip("/").rpartition("/")[2])
+    *above, name = (path.resolve().as_posix() if path else uri.partition("@")[0]).rstrip("/").split("/")
+    return _acceptable(f"{above[-1]}-{name}" if above and _CHECKPOINT.fullmatch(name) else name)
 
 
 def _acceptable(name: str) -> str:
@@ -55,10 +54,13 @@ def pack(
     thin: bool = False,
     unpacked: bool = False,
     force: bool = False,
+    include: Sequence[str] = (),
 ) -> Packed:
     """Write the archive `target`. With no model in `settings`, it reads one from its environment."""
     check_target(target, force)
-    sources = _find_sources(settings)
+    if thin and include:
+        raise UsageError("a --thin archive holds no files, so it takes no --include")
+    sources = _find_sources(settings) if thin else shippable(_find_sources(settings), include)
     origin = _locations({folder: source.pinned_uri for folder, source in sources.items()}, sources)
     # An adapter may lie in the model's own folder, or have two names. Each folder is packed once.
     homes = {source.pinned_uri: folder for folder, source in reversed(sources.items())}
@@ -72,8 +74,7 @@ def pack(
                 )
             check_source(source)
     packed = PackedSettings(**places.model_dump(), **_serving_settings(settings, sources))
-    # Pinned, so that what is packed is what the manifest names.
-    fetcher = replace(settings.fetcher(), pins=origin.pins)
+    fetcher = settings.fetcher()
     local = {} if thin else {folder: _fetched(sources[folder], fetcher) for folder in inside.values()}
     size = sum(source.size for source in local.values())
     inputs = [path for source in local.values() for path in paths_of(source)]
@@ -81,9 +82,9 @@ def pack(
         texts = serving_files(_acceptable(target.name.removesuffix(".mar")))
         planned = [PlannedFile(name, text.encode()) for name, text in texts.items()]
         for folder, source in local.items():
+            refuse_secrets(source)
             limit = max_shard_size if folder == MODEL_FOLDER else None
             for each in plan_model(source, limit, partial(convert, path.parent)):
-                _refuse_secrets(each, source)
                 planned.append(replace(each, name=f"{folder}/{each.name}"))
         return Packed(write_archive(path, planned, packed, origin, unpacked), sources)
 
@@ -102,7 +103,11 @@ def _find_sources(settings: Settings) -> dict[str, Source]:
 
 
 def _fetched(source: Source, fetcher: Fetcher) -> FolderSource:
-    return source if isinstance(source, FolderSource) else FolderSource(fetcher.model(source.pinned_uri))
+    if isinstance(source, FolderSource):
+        return source
+    local = FolderSource(fetcher.download(source)).only(source.files)
+    local.included = source.included
+    return local
 
 
 def _locations(uris: dict[str, str], sources: Mapping[str, Source]) -> Locations:
@@ -132,12 +137,3 @@ def _serving_settings(settings: Settings, sources: Mapping[str, Source]) -> dict
     # Whether to trust a model's own code is for whoever serves the archive to say.
     trusting = settings.model_copy(update={"trust_remote_code": True})
     return {"task": check_servable(trusting, sources[MODEL_FOLDER], adapters).name} | chosen
-
-
-def _refuse_secrets(file: PlannedFile, source: Source) -> None:
-    """Files named like secrets were left out already. This finds one that was pasted into another file."""
-    text = (
-        b"" if file.name.endswith(".safetensors") or file.size > _LARGEST_SCANNED else b"".join(file.chunks())
-    )
-    if _SECRET.search(text):
-        raise ModelError(f"{file.name} in {source.uri} holds an access token or a private key; take it out")

@@ -31,6 +31,7 @@ def command(
     precision: options.Precision = None,
     quantization: options.Quantization = None,
     adapter: options.Adapters = None,
+    include: options.Include = None,
     max_model_len: Annotated[
         int | None, typer.Option(help="Serve a shorter context than the model's.")
     ] = None,
@@ -59,7 +60,7 @@ def command(
     if (output.suffix == ".mar") == unpacked:
         raise UsageError("TorchServe needs the name of an archive, and of no unpacked folder, to end in .mar")
 
-    packed = pack(settings, output, parse_size(max_shard_size), thin, unpacked, force)
+    packed = pack(settings, output, parse_size(max_shard_size), thin, unpacked, force, include or ())
     manifest = packed.manifest
     if as_json:
         left_out = {folder: source.skipped for folder, source in packed.sources.items()}

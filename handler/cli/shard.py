@@ -13,14 +13,16 @@ from ..storage import FolderSource
 from ..storage.progress import abridge, format_size
 from ..storage.publish import publish
 from ..storage.selection import is_weights
+from ..storage.shipping import shippable
 from ..weights.shard import DEFAULT_SHARD_SIZE, parse_size, paths_of, plan_model, unchanged, write_files
-from .options import AsJson, Force, MaxShardSize
+from .options import AsJson, Force, Include, MaxShardSize
 
 
 def command(
     source: Annotated[Path, typer.Argument(metavar="SRC", help="A model folder, or one file of weights.")],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to make.")],
     max_shard_size: MaxShardSize = DEFAULT_SHARD_SIZE,
+    include: Include = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -28,7 +30,7 @@ def command(
     limit = parse_size(max_shard_size)
     if not source.exists():
         raise UsageError(f"{source} does not exist. To shard a remote model, `marula fetch` it first.")
-    model = FolderSource(source)
+    model = shippable({"model": FolderSource(source)}, include or ())["model"]
     inputs = paths_of(model)
     with publish(target, force, model.size, inputs) as folder, unchanged(inputs):
         planned = plan_model(model, limit, partial(convert, folder.parent))

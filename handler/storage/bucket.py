@@ -22,6 +22,7 @@ from ..errors import StorageError, UsageError
 from .publish import Interrupted
 
 STREAMS = 32
+BILLING_VARIABLE = "MARULA_BILLING_PROJECT"
 # Seconds to connect, and seconds of silence after which a stream counts as broken.
 TIMEOUT = (10, 30)
 _URI = re.compile(r"gs://([a-z0-9][a-z0-9._-]*[a-z0-9]|[a-z0-9])(?:/(.*))?", re.DOTALL)
@@ -35,7 +36,9 @@ def locate(uri: str) -> tuple[Bucket, str]:
         raise UsageError(f"{uri!r} names no bucket; write gs://BUCKET/PATH, with the bucket in lower case")
     with explained(uri):
         client, _ = _connect(os.environ.get("STORAGE_EMULATOR_HOST"))
-    return client.bucket(match[1]), match[2] or ""
+    return client.bucket(match[1], user_project=os.environ.get(BILLING_VARIABLE, "").strip() or None), match[
+        2
+    ] or ""
 
 
 def uri_of(blob: Blob) -> str:
@@ -47,6 +50,17 @@ def list_folder(bucket: Bucket, prefix: str) -> dict[str, Blob]:
     blobs = bucket.list_blobs(prefix=prefix or None, retry=retry(), timeout=TIMEOUT)
     # The console and gcsfuse mark a folder with an empty object.
     return {blob.name.removeprefix(prefix): blob for blob in blobs if not blob.name.endswith("/")}
+
+
+def with_checksum(blob: Blob) -> Blob:
+    """A listing leaves out the crc32c of an object that a customer-managed key encrypts."""
+    if blob.crc32c is None:
+        with explained(uri_of(blob)):
+            try:
+                blob.reload(retry=retry(), timeout=TIMEOUT)
+            except exceptions.NotFound:
+                raise _replaced(blob) from None
+    return blob
 
 
 def retry() -> Retry:
@@ -70,13 +84,10 @@ def open_stream(blob: Blob, start: int = 0, stop: int | None = None) -> Iterator
     if stop is not None and not whole:
         headers["Range"] = f"bytes={start}-{stop - 1}"
     url = f"{client.api_endpoint}/download/storage/v1{blob.path}"
-    query = {"alt": "media", "generation": blob.generation}
+    query = {"alt": "media", "generation": blob.generation, "userProject": blob.user_project}
     with session.get(url, params=query, headers=headers, stream=True, timeout=TIMEOUT) as response:
         if response.status_code in (404, 412):
-            raise StorageError(
-                f"{uri_of(blob)} was replaced or deleted while it was being read. "
-                "Try again when nothing is writing to it."
-            )
+            raise _replaced(blob)
         if not response.ok:
             raise exceptions.from_http_response(response)
         if not whole and response.status_code != 206:
@@ -106,7 +117,18 @@ def explained(uri: str, role: str = "roles/storage.objectViewer") -> Iterator[No
         fault = f"HTTP {cause.code}" if isinstance(cause, exceptions.GoogleAPICallError) else "no connection"
         raise Interrupted(f"cannot reach {uri} ({fault}). Check the network, and try again.") from error
     except exceptions.GoogleAPICallError as error:
+        if "requester pays" in _reason(error).lower():
+            raise StorageError(
+                f"{uri} is in a requester-pays bucket; set {BILLING_VARIABLE} to the project that is to pay"
+            ) from error
         raise StorageError(f"{uri}: HTTP {error.code}: {_reason(error)}") from error
+
+
+def _replaced(blob: Blob) -> StorageError:
+    return StorageError(
+        f"{uri_of(blob)} was replaced or deleted while it was being read. "
+        "Try again when nothing is writing to it."
+    )
 
 
 def _reason(error: Exception) -> str:

@@ -17,7 +17,7 @@ from google.api_core.exceptions import RetryError
 from google.cloud.storage import Blob
 
 from ..errors import StorageError
-from .bucket import STREAMS, explained, open_stream, retry, uri_of
+from .bucket import STREAMS, explained, open_stream, retry, uri_of, with_checksum
 from .progress import Advance, progress
 from .publish import require_free
 from .source import keep_only
@@ -60,6 +60,8 @@ def has_crc32c(blob: Blob, crc: int) -> bool:
 
 def download(objects: Mapping[str, Blob], folder: Path, uri: str) -> None:
     """Make `folder` hold `objects` under their names, keeping the slices that an earlier call finished."""
+    with ThreadPoolExecutor(STREAMS, "marula-download") as pool:
+        list(pool.map(with_checksum, objects.values()))
     total = sum(blob.size for blob in objects.values())
     # A few slices for each stream keep all of them busy to the end. More would only add requests.
     step = min(max(-(-total // (4 * STREAMS)), MIN_SLICE), MAX_SLICE)

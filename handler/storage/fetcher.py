@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import UsageError
@@ -27,6 +27,8 @@ class Fetcher:
     cache_dir: Path = field(default_factory=default_cache_dir)
     hf_token: str | None = field(default=None, repr=False)
     pins: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    # Whether `model` takes every file of a folder in a bucket.
+    fetch_all: bool = False
 
     @property
     def cache(self) -> Cache:
@@ -64,6 +66,15 @@ class Fetcher:
 
         source = HubSource(uri, self.hf_token)
         source.require_model()
+        return self.download(source)
+
+    def download(self, source: Source) -> Path:
+        """A local folder with the files of a remote source, as they were when it was listed."""
+        if source.generations:
+            return replace(self, pins={source.uri: source.generations}).model(source.uri)
+        from .hub import HubSource
+
+        assert isinstance(source, HubSource)
         if source.missing:
             _announce(source)
         return source.fetch()
@@ -95,7 +106,7 @@ class Fetcher:
             source = GcsSource(uri, pins, single=single)
             if not single:
                 source.require_model()
-            return source
+            return source.only(source.all_names()) if self.fetch_all else source
 
         # Pins say which entry is meant, so a cached one needs no bucket.
         listed = None if pins else listing()

@@ -2,14 +2,16 @@
 
 import gzip
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Self
 
 from google.cloud.storage import Blob
 
 from ..errors import StorageError
 from .bucket import TIMEOUT, explained, list_folder, locate, open_stream, retry, uri_of
 from .download import download, is_gzipped
+from .replacing import UNFINISHED
 from .source import Absent, Source, check_names
 
 
@@ -37,9 +39,14 @@ class GcsSource(Source):
                 self._objects = {name: self._pinned(name, generation) for name, generation in pins.items()}
         if not self._objects:
             raise Absent(f"{uri} holds no {'object' if single else 'files'}; check the path and its case")
+        if UNFINISHED in self._objects and not everything:
+            raise StorageError(
+                f"a push to {uri} has not finished, so its files may be of two versions. "
+                "Wait for it, or run `marula push` again."
+            )
         check_names(self._objects, uri)
         chosen = self._select(self._objects, everything or single or bool(pins))
-        self.files = {name: self._objects[name].size for name in chosen}
+        self.files = self._sizes(chosen)
         self.generations = {name: self._objects[name].generation for name in chosen}
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
@@ -63,6 +70,14 @@ class GcsSource(Source):
 
     def download(self, folder: Path) -> None:
         download({name: self._objects[name] for name in self.files}, folder, self.uri)
+
+    def only(self, names: Collection[str]) -> Self:
+        other = super().only(names)
+        other.generations = {name: self._objects[name].generation for name in other.files}
+        return other
+
+    def _sizes(self, names: list[str]) -> dict[str, int]:
+        return {name: self._objects[name].size for name in names}
 
     def _get(self, path: str, generation: int | None = None) -> Blob | None:
         return self._bucket.get_blob(path, generation=generation, retry=retry(), timeout=TIMEOUT)

@@ -5,12 +5,12 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from huggingface_hub import (
     HfApi,
@@ -21,11 +21,12 @@ from huggingface_hub import (
     hf_hub_url,
 )
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
 from ..errors import MarulaError, StorageError
 from . import locks
 from .hub_errors import UnknownRevision, explained, retried
+from .hub_progress import relay
 from .progress import Advance, progress
 from .publish import disk_errors, free_space, require_free, write_whole
 from .source import FolderSource, Source, check_names, keep_only
@@ -46,6 +47,9 @@ def hub_cache_dir(given: Path | None = None) -> Path:
 
 class HubSource(Source):
     """If the Hub does not answer, a whole cached copy stands in for it, unless `online` forbids that."""
+
+    # After `only`, the source with all the model's files. The cache's record of a whole copy is of those.
+    _whole: "HubSource | None" = None
 
     def __init__(
         self,
@@ -93,6 +97,14 @@ class HubSource(Source):
 
         return self._each(ask, names)
 
+    def only(self, names: Collection[str]) -> Self:
+        other = super().only(names)
+        other._whole, other._listed = self._whole or self, False
+        return other
+
+    def _sizes(self, names: list[str]) -> dict[str, int]:
+        return {name: answer.size or 0 for name, answer in self.metadata(names).items()}
+
     def blobs(self) -> dict[str, Path]:
         """Where each file's bytes are or will be. Revisions of a model share the files that are equal."""
         places = {name: self.snapshot / name for name in self.files}
@@ -138,6 +150,8 @@ class HubSource(Source):
 
     def fetch(self, advance: Advance | None = None) -> Path:
         """Complete the snapshot in the Hub's cache. This process then holds it."""
+        if self._whole:
+            self._whole.fetch(advance)
         with disk_errors(self.uri, self.cache_dir), locks.locked(self.repo_folder, shared=True):
             locks.hold(self.snapshot)
             try:
@@ -230,17 +244,6 @@ class HubSource(Source):
                 self._download(missing, advance)
 
     def _download(self, names: list[str], advance: Advance, folder: Path | None = None) -> None:
-        cancelled = self.cancelled
-
-        class Relay(tqdm):
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(disable=True)
-
-            def update(self, n: float | None = 1) -> None:
-                if cancelled.is_set():
-                    raise CancelledError
-                advance(int(n or 0))
-
         def download(name: str) -> None:
             hf_hub_download(
                 self.repo,
@@ -251,7 +254,7 @@ class HubSource(Source):
                 local_dir=folder,
                 # It is there, yet counts as missing: something has cut it short.
                 force_download=(self.snapshot / name).exists(),
-                tqdm_class=Relay,
+                tqdm_class=relay(advance, self.cancelled),
             )
 
         self._each(download, sorted(names, key=self.files.__getitem__, reverse=True))

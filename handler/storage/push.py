@@ -3,21 +3,24 @@
 import io
 import posixpath
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from google.api_core.exceptions import PreconditionFailed
+from google.api_core.exceptions import NotFound, PreconditionFailed
 from google.cloud.storage import Blob
 from google.cloud.storage.exceptions import DataCorruption
 
 from ..errors import StorageError, UsageError
 from . import selection
-from .bucket import TIMEOUT, explained, list_folder, locate, retry, uri_of
+from .bucket import TIMEOUT, explained, list_folder, locate, retry, uri_of, with_checksum
 from .download import extend_crc32c, has_crc32c
 from .progress import Advance, abridge, progress
+from .replacing import UNFINISHED, model_folders, stale_files
+from .secrets import refuse_secrets
+from .shipping import shippable
 from .source import FolderSource, check_names
 
 PARALLEL_FILES = 8
@@ -32,6 +35,8 @@ class Pushed:
     uploaded: list[str]
     unchanged: list[str]
     size: int
+    deleted: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
 
 class _Watched(io.FileIO):
@@ -56,58 +61,99 @@ class _Watched(io.FileIO):
         self.close()
 
 
-def push(path: Path, uri: str, force: bool = False) -> Pushed:
-    """Copy all of a folder to under `uri`, or a file to `uri` (into it, if it ends in a slash).
-
-    Objects that are already the same are left, so a second run goes on from where the first broke off.
-    One that differs is replaced only with `force`. Nothing is deleted.
-    """
+def push(path: Path, uri: str, force: bool = False, include: Sequence[str] = ()) -> Pushed:
+    """Copy a folder's models to under `uri`, or a file to `uri` (into it, if it ends in a slash)."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")
-    source = FolderSource(path, everything=True)
+    found = FolderSource(path)
+    source = shippable({uri: found}, include)[uri]
+    if not model_folders(source.files):
+        source = source.only({*source.files, *(name for name in found.skipped if name.endswith(".mar"))})
     if not source.files:
-        raise UsageError(f"{path} holds no files")
-    check_names(source.files, str(path))
+        raise UsageError(f"{path} holds no model or archive; name the files to push with --include")
+    refuse_secrets(source)
+    if path.is_dir():
+        return upload_folder(source, uri, force)
+    bucket, place = locate(uri)
+    place += path.name if not place or place.endswith("/") else ""
+    uri = f"gs://{bucket.name}/{place}"
+    with explained(uri, _ROLE):
+        blob = bucket.get_blob(place, retry=retry(), timeout=TIMEOUT)
+    existing = {path.name: blob} if blob else {}
+    changed = _changed(source, existing, force)
+    _upload_all(source, {name: bucket.blob(place) for name in changed}, existing, uri)
+    return Pushed(uri, changed, sorted(source.files.keys() - changed), source.only(changed).size)
+
+
+def upload_folder(source: FolderSource, uri: str, force: bool) -> Pushed:
+    """Objects that are already the same are left, so a second run goes on from where the first broke off.
+
+    Only with `force` is an object replaced, or a file of the old model deleted that the new one lacks.
+    """
+    check_names(source.files, source.uri)
     bucket, place = locate(uri)
     prefix = f"{place.rstrip('/')}/".lstrip("/")
-    exact = path.is_file() and place and not place.endswith("/")
-    targets = {name: place if exact else prefix + name for name in source.files}
     with explained(uri, _ROLE):
-        if path.is_dir():
-            existing = list_folder(bucket, prefix)
-            _refuse_shadowed(source, existing, uri)
-        else:
-            uri = f"gs://{bucket.name}/{targets[path.name]}"
-            found = bucket.get_blob(targets[path.name], retry=retry(), timeout=TIMEOUT)
-            existing = {path.name: found} if found else {}
+        existing = list_folder(bucket, prefix)
+    changed, stale = _changed(source, existing, force), stale_files(source.files, existing, uri)
+    if stale and not force:
+        raise UsageError(
+            f"{uri} holds {abridge(stale)}, which would be read as part of the pushed model. "
+            "Choose another place, or delete that with --force."
+        )
+    markers = [posixpath.join(folder, UNFINISHED) for folder in sorted(model_folders(source.files))]
+    with explained(uri, _ROLE):
+        if stale or not existing.keys().isdisjoint(changed):
+            for name in markers:
+                existing[name] = bucket.blob(prefix + name)
+                existing[name].upload_from_string(b"", retry=retry())
+        _upload_all(source, {name: bucket.blob(prefix + name) for name in changed}, existing, uri)
+        for name in filter(existing.__contains__, (*stale, *markers)):
+            with suppress(NotFound):
+                # Naming no generation leaves the old one to a bucket with versioning.
+                bucket.delete_blob(
+                    prefix + name, if_generation_match=existing[name].generation, retry=retry()
+                )
+    unchanged = sorted(source.files.keys() - changed)
+    return Pushed(uri, changed, unchanged, source.only(changed).size, stale, source.skipped)
 
+
+def _changed(source: FolderSource, existing: Mapping[str, Blob], force: bool) -> list[str]:
+    with ThreadPoolExecutor(PARALLEL_FILES, "marula-push") as pool:
+        same = pool.map(lambda name: _is_same(source.root / name, existing.get(name)), source.files)
+        changed = [name for name, is_same in zip(source.files, same, strict=True) if not is_same]
+    if not force and (clashes := [uri_of(existing[name]) for name in changed if name in existing]):
+        raise UsageError(
+            f"there is other content at {abridge(clashes)}. Choose another place, or replace it with --force."
+        )
+    return changed
+
+
+def _upload_all(
+    source: FolderSource, targets: Mapping[str, Blob], existing: Mapping[str, Blob], uri: str
+) -> None:
     def upload(name: str) -> None:
-        blob = bucket.blob(targets[name], chunk_size=CHUNK)
+        targets[name].chunk_size = CHUNK
         with _Watched(source.root / name, advance, cancelled) as file:
             # Zero means that there must be no such object: a rival's upload is never overwritten unseen.
-            _upload(file, blob, existing[name].generation if name in existing else 0)
+            _upload(file, targets[name], existing[name].generation if name in existing else 0)
 
     cancelled = threading.Event()
     with ThreadPoolExecutor(PARALLEL_FILES, "marula-push") as pool, ExitStack() as ending:
         ending.callback(cancelled.set)
-        same = pool.map(lambda name: _is_same(source.root / name, existing.get(name)), source.files)
-        changed = [name for name, is_same in zip(source.files, same, strict=True) if not is_same]
-        if not force and (clashes := [targets[name] for name in changed if name in existing]):
-            raise UsageError(
-                f"gs://{bucket.name} already holds other content at {abridge(clashes)}. "
-                "Choose another place, or replace it with --force."
-            )
-        size = sum(source.files[name] for name in changed)
-        with progress(uri, size) as advance:
+        with progress(uri, source.only(targets).size) as advance:
             # Weights go last: a model without all of them is refused, so half a push is never served.
             for weights in (False, True):
-                list(pool.map(upload, [name for name in changed if selection.is_weights(name) == weights]))
-    return Pushed(uri, changed, sorted(source.files.keys() - changed), size)
+                list(pool.map(upload, [name for name in targets if selection.is_weights(name) == weights]))
 
 
 def _is_same(path: Path, blob: Blob | None) -> bool:
     size = path.stat().st_size
-    return blob is not None and blob.size == size and has_crc32c(blob, extend_crc32c(0, path, 0, size))
+    return (
+        blob is not None
+        and blob.size == size
+        and has_crc32c(with_checksum(blob), extend_crc32c(0, path, 0, size))
+    )
 
 
 def _upload(file: _Watched, blob: Blob, generation: int) -> None:
@@ -123,20 +169,3 @@ def _upload(file: _Watched, blob: Blob, generation: int) -> None:
                 raise StorageError(f"something else wrote {uri_of(blob)} during the push") from error
         except DataCorruption as error:
             raise StorageError(f"{uri_of(blob)} failed its crc32c check; push it again") from error
-
-
-def _refuse_shadowed(source: FolderSource, existing: Mapping[str, Blob], uri: str) -> None:
-    """An old model.safetensors beside new shards would be loaded in their place."""
-
-    def weights(names: Collection[str]) -> set[str]:
-        return set(filter(selection.is_weights, selection.choose(names)))
-
-    afterwards = weights(source.files.keys() | existing.keys())
-    if hidden := weights(source.files) - afterwards:
-        folders = {posixpath.dirname(name) for name in hidden}
-        old = sorted(name for name in afterwards - source.files.keys() if posixpath.dirname(name) in folders)
-        if old:
-            raise UsageError(
-                f"{uri} holds {abridge(old)}, which would be loaded in place of the pushed weights. "
-                "Choose another place, or delete that with `gcloud storage rm`."
-            )

@@ -1,5 +1,7 @@
 """Which of a folder's files make one model: one set of weights, with its config and tokenizer.
 
+This is what is fetched. `shipping` narrows it to what may leave the machine.
+
 Names are relative, with forward slashes. Nothing here touches a disk or the network.
 """
 
@@ -39,7 +41,7 @@ _FOREIGN_FOLDER = re.compile(
 # Anything else, such as a data set, an image or another runtime's copy, is no part of the model.
 _COMPANION = re.compile(
     r".*\.(json|txt|model|jinja|py|md|ya?ml|tiktoken|spm|bpe|codes|vocab|tokenizer)"
-    r"|(tokenizer|vocab|merges|licen[cs]e|notice|readme).*",
+    r"|(tokenizer|vocab|merges|(model[-_])?licen[cs]e|notice|copying|readme).*",
     re.IGNORECASE,
 )
 _STANDARD = re.compile(
@@ -48,11 +50,22 @@ _STANDARD = re.compile(
     r"\.(?P<format>safetensors|bin)(?P<index>\.index(\.(?P<last>\w+))?\.json)?"
 )
 _ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
+# sentence-transformers saves each module that modules.json lists in a folder such as 2_Dense.
+_MODULE_FOLDER = re.compile(r"(\w+_)?\d+_[A-Z]\w*(/.*)?")
 
 
 def is_weights(name: str) -> bool:
     base = posixpath.basename(name)
     return base.endswith(WEIGHT_SUFFIXES) and not _is_private(base)
+
+
+def is_index(name: str) -> bool:
+    return ".index." in posixpath.basename(name) and name.endswith(".json")
+
+
+def is_adapter(name: str) -> bool:
+    """Whether it is an adapter's weights, under a name that the libraries save."""
+    return posixpath.basename(name).startswith(_ADAPTER_STEMS)
 
 
 def is_model_folder(name: str) -> bool:
@@ -82,7 +95,7 @@ def choose(names: Iterable[str], read: Reader | None = None) -> list[str]:
         *folders, base = name.split("/")
         if _is_private(base) or not all(map(is_model_folder, folders)):
             continue
-        if base.endswith(WEIGHT_SUFFIXES) or _is_index(base):
+        if base.endswith(WEIGHT_SUFFIXES) or is_index(base):
             weights["/".join(folders)].append(base)
         elif _COMPANION.fullmatch(base):
             chosen.append(name)
@@ -90,7 +103,8 @@ def choose(names: Iterable[str], read: Reader | None = None) -> list[str]:
         # Beside a pipeline's component folders lie single-file copies of it.
         weights.pop("", None)
     elif any(_STANDARD.fullmatch(base) for base in weights.get("", ())):
-        weights = {"": weights[""]}
+        modules = filter(_MODULE_FOLDER.fullmatch, weights) if "modules.json" in chosen else ()
+        weights = {folder: weights[folder] for folder in ("", *modules)}
     for folder, bases in weights.items():
         chosen += [posixpath.join(folder, base) for base in _one_set(folder, bases, read)]
     return sorted(chosen)
@@ -110,10 +124,6 @@ def indexed_files(name: str, index: bytes) -> set[str]:
 def _is_private(base: str) -> bool:
     patterns = (TRAINING_STATE, _TRAINING_RECORD, _SECRET_OR_DATA)
     return base.startswith(".") or any(pattern.fullmatch(base) for pattern in patterns)
-
-
-def _is_index(base: str) -> bool:
-    return ".index." in base and base.endswith(".json")
 
 
 def _one_set(folder: str, bases: Collection[str], read: Reader | None) -> list[str]:

@@ -1,10 +1,13 @@
 """A model's files wherever they are: their names and sizes, and parts of them, with no download."""
 
+import copy
 import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 from ..errors import ModelError, StorageError
 from . import remedies, selection
@@ -25,6 +28,8 @@ class Source(ABC):
     # These two name the same bytes later on: a Hub id with its commit, and a bucket's generations by name.
     pinned_uri: str
     generations: Mapping[str, int] = {}
+    # Those of `files` that are no part of the model, and that the user asked to ship with it.
+    included: frozenset[str] = frozenset()
 
     @abstractmethod
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
@@ -37,6 +42,22 @@ class Source(ABC):
     @property
     def size(self) -> int:
         return sum(self.files.values())
+
+    def all_names(self) -> list[str]:
+        """Every file that is there, whether it is the model's or not."""
+        return [*self.files, *self.skipped]
+
+    def only(self, names: Collection[str]) -> Self:
+        """The same place with these of `all_names` as its files."""
+        other = copy.copy(self)
+        sizes = self.files | self._sizes([name for name in names if name not in self.files])
+        other.files = {name: sizes[name] for name in sorted(names)}
+        other.skipped = sorted({*self.files, *self.skipped}.difference(names))
+        return other
+
+    def _sizes(self, names: list[str]) -> dict[str, int]:
+        """Those of files that were skipped."""
+        return {}
 
     def summary(self) -> str:
         """Which weights were chosen, and which were left."""
@@ -104,6 +125,14 @@ def keep_only(folder: Path, names: Collection[str]) -> None:
             os.rmdir(path)
 
 
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
 class FolderSource(Source):
     """A local folder, or a single file. Each file is at `root / name`."""
 
@@ -112,12 +141,21 @@ class FolderSource(Source):
         self.pinned_uri = str(path.absolute())
         single = path.is_file()
         self.root = path.parent if single else path
-        try:
+        with _explained():
             enter = (lambda name: True) if everything else selection.is_model_folder
             chosen = self._select([path.name] if single else list(walk(path, enter)), everything or single)
-            self.files = {name: (self.root / name).stat().st_size for name in chosen}
-        except OSError as error:
-            raise StorageError(f"cannot read {error.filename}: {error.strerror}") from error
+            self.files = self._sizes(chosen)
+
+    def all_names(self) -> list[str]:
+        names = [name for name in super().all_names() if not name.endswith("/")]
+        with _explained():
+            for folder in (name for name in self.skipped if name.endswith("/")):
+                names += [folder + name for name in walk(self.root / folder)]
+        return names
+
+    def _sizes(self, names: list[str]) -> dict[str, int]:
+        with _explained():
+            return {name: (self.root / name).stat().st_size for name in names}
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         try:

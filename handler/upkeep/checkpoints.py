@@ -11,12 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
-import psutil
-
 from ..errors import MarulaError, ModelError, UsageError
 from ..storage import FolderSource, locks, selection
+from ..weights.configs import ADAPTER_CONFIG
 from ..weights.header import MAX_HEADER_BYTES, read_header
 from ..weights.sets import weight_sets
+from .references import adapter_bases, folders_being_written, link_targets
 
 SAMPLES, STEPS = "samples_", "checkpoint-"
 TRAINER_STATE = "trainer_state.json"
@@ -54,6 +54,8 @@ class Checkpoint:
     protection: str | None = None
     # Where the trainer's best checkpoint may be, as of this one.
     best: frozenset[Path] = frozenset()
+    # When its weights were written.
+    saved: float = 0
 
 
 @dataclass
@@ -75,25 +77,30 @@ def survey(root: Path) -> Survey:
     """Every checkpoint under `root`, at any depth."""
     if not root.is_dir():
         raise UsageError(f"{root} is no folder")
-    found, links = Survey(), list[str]()
+    # The links and the adapters' configs, which may point to a checkpoint.
+    found, pointers = Survey(), list[str]()
     pending = [(str(root.resolve()), False)]
     while pending:
         folder, hidden = pending.pop()
         for entry in _entries(folder):
-            if entry.is_symlink():
-                links.append(entry.path)
+            if _may_point(entry):
+                pointers.append(entry.path)
             elif not entry.is_dir():
                 continue
             elif entry.name.startswith(TRASH_PREFIX) and _NAME.fullmatch(entry.name[len(TRASH_PREFIX) :]):
                 found.trash[Path(entry.path)] = sum(_contents(entry.path, [])[0].values())
             elif not hidden and (match := _NAME.fullmatch(entry.name)):
-                found.checkpoints.append(_examine(Path(entry.path), match[1], int(match[2]), links))
+                found.checkpoints.append(_examine(Path(entry.path), match[1], int(match[2]), pointers))
             else:
                 # A hidden folder, such as a backup, holds no run, but it may hold a link into one.
                 pending.append((entry.path, hidden or entry.name.startswith(".")))
     if found.checkpoints:
-        found.checkpoints = _protect(found.checkpoints, links)
+        found.checkpoints = _protect(found.checkpoints, pointers)
     return found
+
+
+def _may_point(entry: os.DirEntry) -> bool:
+    return entry.is_symlink() or (entry.name == ADAPTER_CONFIG and entry.is_file())
 
 
 def _entries(folder: str) -> list[os.DirEntry]:
@@ -104,8 +111,8 @@ def _entries(folder: str) -> list[os.DirEntry]:
         return []
 
 
-def _contents(folder: str, links: list[str]) -> tuple[dict[str, int], bool]:
-    """The size of each plain file, and whether there is anything else. Links are added to `links`."""
+def _contents(folder: str, pointers: list[str]) -> tuple[dict[str, int], bool]:
+    """The size of each plain file, and whether there is anything else. It adds to `pointers`."""
     sizes, odd, pending = {}, False, [""]
     while pending:
         prefix = pending.pop()
@@ -117,15 +124,15 @@ def _contents(folder: str, links: list[str]) -> tuple[dict[str, int], bool]:
                     sizes[prefix + entry.name] = entry.stat().st_size
                 else:
                     odd = True
-                    links += [entry.path] if entry.is_symlink() else []
+                pointers += [entry.path] if _may_point(entry) else []
     return sizes, odd
 
 
-def _examine(path: Path, kind: str, number: int, links: list[str]) -> Checkpoint:
+def _examine(path: Path, kind: str, number: int, pointers: list[str]) -> Checkpoint:
     sizes: dict[str, int] = {}
     best: frozenset[Path] = frozenset()
     try:
-        sizes, odd = _contents(str(path), links)
+        sizes, odd = _contents(str(path), pointers)
         if kind == STEPS:
             if TRAINER_STATE not in sizes:
                 raise ModelError(f"it has no {TRAINER_STATE}")
@@ -133,11 +140,14 @@ def _examine(path: Path, kind: str, number: int, links: list[str]) -> Checkpoint
         state = {name: size for name, size in sizes.items() if _is_state(name, kind)}
         _check_written(path, sizes, state)
         model = {name: sizes[name] for name in _model_files(path, sizes, state) if name not in state}
+        saved = max((path / name).stat().st_mtime for name in model if selection.is_weights(name))
     except (MarulaError, OSError, ValueError, RecursionError, zipfile.BadZipFile) as error:
         flaw = str(error).removesuffix(". Copy it again.").removesuffix(". Copy the model again.")
         return Checkpoint(path, kind, number, size=sum(sizes.values()), flaw=flaw, best=best)
     strangers = odd or len(model) + len(state) < len(sizes)
-    return Checkpoint(path, kind, number, model, state, sum(sizes.values()), strangers, best=best)
+    return Checkpoint(
+        path, kind, number, model, state, sum(sizes.values()), strangers, best=best, saved=saved
+    )
 
 
 def _is_state(name: str, kind: str) -> bool:
@@ -217,20 +227,17 @@ def _shortest_in_header(head: bytes, name: str, size: int) -> int | None:
     return min((tensor.size for tensor in header.tensors), default=None)
 
 
-def _protect(checkpoints: list[Checkpoint], links: list[str]) -> list[Checkpoint]:
+def _protect(checkpoints: list[Checkpoint], pointers: list[str]) -> list[Checkpoint]:
     reasons: dict[Path, str] = {}
     for run in {each.path.parent for each in checkpoints}:
         # The Trainer leaves its final state beside the checkpoints.
         if not (run / TRAINER_STATE).is_symlink():
             with suppress(OSError, ModelError, RecursionError):
                 reasons |= dict.fromkeys(_best_of(run / TRAINER_STATE, run), "the trainer's best")
-    for link in links:
-        with suppress(OSError):
-            target = Path(link).parent / os.readlink(link)
-            # The target may be a link in turn, which lies in a checkpoint and leads out of it.
-            for place in (Path(os.path.realpath(target)), Path(os.path.realpath(target.parent), target.name)):
-                reasons |= dict.fromkeys((place, *place.parents), f"the link {Path(link).name} points to it")
-    writing = {folder for file in _files_being_written() for folder in Path(file).parents}
+    reasons |= link_targets(path for path in pointers if os.path.islink(path))
+    configs = [path for path in pointers if os.path.basename(path) == ADAPTER_CONFIG]
+    reasons |= adapter_bases(configs, [each.path for each in checkpoints])
+    writing = folders_being_written()
 
     def protect(checkpoint: Checkpoint) -> Checkpoint:
         if checkpoint.path in writing:
@@ -241,11 +248,3 @@ def _protect(checkpoints: list[Checkpoint], links: list[str]) -> list[Checkpoint
         return replace(checkpoint, protection=reason) if reason else checkpoint
 
     return [protect(each) for each in checkpoints]
-
-
-def _files_being_written() -> set[str]:
-    """Those that this machine's processes have open for writing, as far as they can be seen."""
-    processes = psutil.process_iter(["open_files"])
-    files = (file for process in processes for file in process.info["open_files"] or ())
-    # Only Linux tells the mode.
-    return {file.path for file in files if getattr(file, "mode", "w") != "r"}

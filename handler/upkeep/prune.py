@@ -41,26 +41,33 @@ class Step:
 
 
 def plan(checkpoints: Iterable[Checkpoint], keep_last: int = 2, keep_every: int | None = None) -> list[Step]:
-    """A step for each checkpoint. Newer means a higher number, since copying changes file times."""
+    """A step for each checkpoint."""
     runs: dict[tuple[str, str], list[Checkpoint]] = defaultdict(list)
     for checkpoint in sorted(checkpoints, key=lambda each: (each.number, each.path.name)):
         runs[os.path.dirname(checkpoint.path), checkpoint.kind].append(checkpoint)
     best: set[Path] = set()
     for run in runs.values():
         # Training may resume from any of the last ones, and then loads the best that it names.
-        last = [each for each in run if not each.flaw][-keep_last:]
+        last = _newest([each for each in run if not each.flaw], keep_last)
         best.update(*(each.best for each in run if not last or each.number >= last[0].number))
     return [step for key in sorted(runs) for step in _plan_run(runs[key], keep_last, keep_every, best)]
+
+
+def _newest(checkpoints: list[Checkpoint], count: int) -> list[Checkpoint]:
+    """The last by step and the last by time. A restart counts steps anew, and a copy changes times."""
+    by_time = sorted(checkpoints, key=lambda each: each.saved)
+    paths = {each.path for each in (*checkpoints[-count:], *by_time[-count:])}
+    return [each for each in checkpoints if each.path in paths]
 
 
 def _plan_run(run: list[Checkpoint], keep_last: int, keep_every: int | None, best: set[Path]) -> list[Step]:
     every = keep_every or (SAMPLES_KEEP_EVERY if run[0].kind == SAMPLES else None)
     complete = [each for each in run if not each.flaw]
-    older, last = complete[:-keep_last], complete[-keep_last:]
-    whole = {each.path: "one of the newest" for each in last}
+    whole = {each.path: "one of the newest" for each in _newest(complete, keep_last)}
+    older = [each for each in complete if each.path not in whole]
     # The newest may have their weights and not yet their state.
-    if resumable := [each for each in complete if each.state]:
-        whole.setdefault(resumable[-1].path, "the newest with training state")
+    for resumable in _newest([each for each in complete if each.state], 1):
+        whole.setdefault(resumable.path, "the newest with training state")
     if every:
         milestones = _milestones([each.number for each in older], every)
         staying = {older[index].path: f"nearest to {multiple:,}" for index, multiple in milestones.items()}

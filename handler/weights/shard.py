@@ -49,8 +49,9 @@ def plan_model(
 
     Without a size, as for an adapter, each set of weights becomes one file.
     """
-    check_source(source)
-    sets = weight_sets(source)
+    model = source.only(source.files.keys() - source.included)
+    check_source(model)
+    sets = weight_sets(model)
     replaced = {name for each in sets for name in (each.name, *each.files)}
     planned = [
         PlannedFile(name, ranges=(Range(source.root / name, 0, size),))
