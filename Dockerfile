@@ -31,19 +31,22 @@ ENV PATH=/opt/marula/bin:/usr/local/nvidia/bin:$PATH \
 
 # An index for torch alone, such as PyTorch's own for a CPU build or for an older CUDA.
 ARG TORCH_INDEX=""
+ARG CUDA=13.0
 COPY container/requirements.txt /opt/marula/
 RUN --mount=type=bind,from=wheels,target=/wheels \
     pip install --find-links /wheels ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} --no-deps \
       --constraint /opt/marula/requirements.txt torch \
  && pip install --find-links /wheels --requirement /opt/marula/requirements.txt \
  && if [ "$DEVICE" = cuda ]; then \
-      python -c "import sys, torch; sys.exit(None if torch.version.cuda else 'this torch has no CUDA')"; \
+      found=$(python -c "import torch; print(torch.version.cuda)") \
+      && { [ "$found" = "$CUDA" ] || { echo "this torch has CUDA $found, not $CUDA; see --cuda" >&2; exit 1; }; }; \
     fi
 
 FROM dependencies
 ARG DEVICE=cpu
-# `marula deploy` reads this, to refuse a CPU image for a GPU.
-LABEL marula.device=$DEVICE
+ARG CUDA=13.0
+# `marula deploy` reads these, to refuse a CPU image for a GPU and to ask for a driver that is new enough.
+LABEL marula.device=$DEVICE marula.cuda=$CUDA
 # The server's user owns the compiled kernels, since Numba adds to them on another model of CPU.
 RUN --mount=type=bind,target=/context \
     cp -r /context /tmp/source \

@@ -84,6 +84,8 @@ class Settings(BaseModel):
 
     hf_token: SecretStr | None = None
     cache_dir: Path = Field(default_factory=default_cache_dir)
+    # Whether every file of a model's folder in a bucket is fetched.
+    fetch_all: bool = False
     # For each gs:// URI of a thin archive, the generation of each object under it.
     pins: dict[str, dict[str, int]] = {}
 
@@ -123,7 +125,7 @@ class Settings(BaseModel):
 
     def fetcher(self) -> Fetcher:
         token = self.hf_token.get_secret_value() if self.hf_token else None
-        return Fetcher(cache_dir=self.cache_dir, hf_token=token, pins=self.pins)
+        return Fetcher(cache_dir=self.cache_dir, hf_token=token, pins=self.pins, fetch_all=self.fetch_all)
 
     @model_validator(mode="before")
     @classmethod

@@ -48,6 +48,8 @@ class FakeGcs(Loopback):
         self.buckets = set()
         # Buckets that answer 403.
         self.private = set()
+        # Buckets whose listings have no checksums, and those that bill the caller.
+        self.customer_keyed, self.requester_pays = set(), set()
         # The URI and first byte of each download, and the URI of each upload.
         self.downloads, self.uploads = [], []
         self.bytes_sent = 0
@@ -91,6 +93,10 @@ class FakeGcs(Loopback):
         verb, bucket, objects, name = match.groups()
         if bucket in self.private:
             return _fail(exchange, 403)
+        billed = {"userProject", "upload_id"} & exchange.query.keys()
+        if bucket in self.requester_pays and not billed:
+            message = "Bucket is a requester pays bucket but no user project provided."
+            return exchange.reply(400, {"error": {"code": 400, "message": message}})
         if not objects:
             return exchange.reply(200, {"name": bucket})
         if verb == "upload":
@@ -119,6 +125,8 @@ class FakeGcs(Loopback):
         uris = sorted(uri for uri in list(self.objects) if uri.startswith(prefix) and uri > after)
         page = uris[: self.page_size]
         listing = {"items": [_resource(uri, self.objects[uri]) for uri in page]} if page else {}
+        for item in listing.get("items", ()) if bucket in self.customer_keyed else ():
+            del item["crc32c"]
         exchange.reply(200, listing | ({"nextPageToken": page[-1]} if page != uris else {}))
 
     def _download(self, exchange, uri):

@@ -14,7 +14,7 @@ Exchange.do_PATCH = Exchange.serve
 PROJECT, REGION = "demo-project", "us-central1"
 # Replies name a project by its number, whatever the request called it.
 LOCATION = f"projects/123456/locations/{REGION}"
-TYPES = "type.googleapis.com/google.cloud.aiplatform.v1."
+TYPES = "type.googleapis.com/google.cloud.aiplatform.v1beta1."
 REPOSITORY = f"{REGION}-docker.pkg.dev/{PROJECT}/marula/marula"
 
 
@@ -62,7 +62,7 @@ class FakeVertex(Loopback):
             reply = refusal.status, {"error": {"code": refusal.status, "message": refusal.message}}
         exchange.reply(*reply)
 
-    def push_image(self, tag, device="cuda", architecture="amd64", index=False):
+    def push_image(self, tag, device="cuda", architecture="amd64", index=False, cuda=None):
         """Returns the image's digest, which is new each time."""
 
         def put(kind, document):
@@ -70,7 +70,7 @@ class FakeVertex(Loopback):
             self.registry[f"{kind}/{digest}"] = (document, digest)
             return digest
 
-        labels = {"marula.device": device} if device else None
+        labels = {"marula.device": device} | ({"marula.cuda": cuda} if cuda else {}) if device else None
         config = {"architecture": architecture, "config": {"Labels": labels}, "created": next(self._ids)}
         digest = put("manifests", {"config": {"digest": put("blobs", config)}})
         if index:
@@ -91,9 +91,10 @@ class FakeVertex(Loopback):
         if image := re.fullmatch(f"/v2/{PROJECT}/marula/marula/(.+)", path):
             document, digest = _found(self.registry, image[1])
             return 200, document, {"Docker-Content-Digest": digest}
-        rest = re.fullmatch(f"/v1/projects/(?:{PROJECT}|123456)/locations/{REGION}/(.+)", path)
+        rest = re.fullmatch(f"/v1(?:beta1)?/projects/(?:{PROJECT}|123456)/locations/{REGION}/(.+)", path)
         if not rest:
             raise Refused(403, f"Permission denied on resource {path}.")
+        _require(b"minGpuDriverVersion" not in body or "/v1beta1/" in path, "Unknown field.")
         routes = {
             r"GET .*operations/(\d+)": self.get_operation,
             r"GET endpoints/([^/:]+)/operations": self.list_operations,

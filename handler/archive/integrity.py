@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import re
 from pathlib import Path
 
 import yaml

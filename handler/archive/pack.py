@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError, UsageError
+from ..errors import UsageError
 from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import Fetcher, FolderSource, Source

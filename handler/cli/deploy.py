@@ -34,6 +34,7 @@ def command(
     quantization: options.Quantization = None,
     adapter: options.Adapters = None,
     trust_remote_code: options.TrustRemoteCode = None,
+    include: options.Include = None,
     device: Annotated[
         Literal["cuda", "cpu"] | None, typer.Option(case_sensitive=False, help="cuda when unset.")
     ] = None,
@@ -65,7 +66,7 @@ def command(
         typer.Option(metavar="NAME=VALUE", help="A variable for the container; repeat for more."),
     ] = None,
     test_instance: Annotated[
-        str | None, typer.Option(metavar="JSON", help="The instance that the test request sends.")
+        str | None, typer.Option(metavar="JSON", help="What the model must answer before it takes traffic.")
     ] = None,
     dry_run: options.DryRun = False,
     as_json: options.AsJson = False,
@@ -93,7 +94,7 @@ def command(
         parse_image(image, name.region)
     instance = _instance(test_instance) if test_instance else None
 
-    bundle = read_bundle(settings, stage)
+    bundle = read_bundle(settings, stage, include or ())
     machine = choose_machine(bundle, device, machine_type, gpu)
     plan = Plan(
         endpoint=name,
@@ -114,7 +115,8 @@ def command(
         return
     if build:
         raise UsageError(f"add --image {plan.image}\nTo make it, run this in Marula's checkout: {build[0]}")
-    plan = dataclasses.replace(plan, image=pin_image(plan.image, name.region, machine.device))
+    pinned, cuda = pin_image(plan.image, name.region, machine.device)
+    plan = dataclasses.replace(plan, image=pinned, cuda=cuda)
     print(_table(summary(plan)), file=sys.stderr)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     outcome = Rollout(plan, console).run()

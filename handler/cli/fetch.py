@@ -7,12 +7,10 @@ from typing import Annotated
 import typer
 
 from ..settings import load_settings
-from ..storage import FolderSource
 from ..storage.progress import format_size
 from ..storage.publish import check_target, disk_errors, publish
 from ..storage.uris import local_path
-from ..weights.checks import check_source
-from ..weights.sets import weight_sets
+from ..weights.checks import check_listing
 from .options import AsJson, Force, fetching_environment
 
 
@@ -29,17 +27,10 @@ def command(
     inputs = [path] if (path := local_path(uri)) else []
     check_target(folder, force, inputs)
     source = load_settings(environ=fetching_environment()).fetcher().source(uri, everything)
-    is_model = not everything and (source.skipped or len(source.files) != 1)
-    if is_model:
-        source.require_model()
-        weight_sets(source)
+    if not everything and (source.skipped or len(source.files) != 1):
+        check_listing(source)
     with publish(folder, force, inputs=inputs, resume=True) as partial, disk_errors(uri, folder):
         source.download(partial)
-        if is_model:
-            # Only now, since a listing gives the packed size of an object that is stored gzipped.
-            fetched = FolderSource(partial)
-            fetched.uri = uri
-            check_source(fetched)
     if as_json:
         report = {"uri": source.pinned_uri, "folder": str(folder), "files": source.files}
         print(json.dumps(report | {"skipped": source.skipped, "generations": dict(source.generations)}))

@@ -13,7 +13,7 @@ import typer
 
 from ..errors import MarulaError, UsageError
 from ..messages import Json
-from ..vertex.client import CONNECT_SECONDS, REQUEST_SECONDS, call_endpoint, failure_of
+from ..vertex.client import CONNECT_SECONDS, REQUEST_SECONDS, call_endpoint, failure_of, kept_alive
 from . import options
 
 DEFAULT_URL = "http://127.0.0.1:8080"
@@ -82,7 +82,7 @@ def _call_server(url: str, body: Json) -> requests.Response:
     key = os.environ.get("MARULA_API_KEY", "").strip()
     try:
         address = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/predict"
-        response = requests.post(
+        response = kept_alive(requests.Session()).post(
             address,
             json=body,
             headers={"Authorization": f"Bearer {key}".encode()} if key else {},

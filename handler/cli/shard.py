@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..storage import FolderSource
 from ..storage.progress import abridge, format_size
 from ..storage.publish import publish
+from ..storage.secrets import refuse_secrets
 from ..storage.selection import is_weights
 from ..storage.shipping import shippable
 from ..weights.shard import DEFAULT_SHARD_SIZE, parse_size, paths_of, plan_model, unchanged, write_files
@@ -31,6 +32,7 @@ def command(
     if not source.exists():
         raise UsageError(f"{source} does not exist. To shard a remote model, `marula fetch` it first.")
     model = shippable({"model": FolderSource(source)}, include or ())["model"]
+    refuse_secrets(model)
     inputs = paths_of(model)
     with publish(target, force, model.size, inputs) as folder, unchanged(inputs):
         planned = plan_model(model, limit, partial(convert, folder.parent))

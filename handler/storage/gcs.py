@@ -71,6 +71,9 @@ class GcsSource(Source):
     def download(self, folder: Path) -> None:
         download({name: self._objects[name] for name in self.files}, folder, self.uri)
 
+    def blob(self, name: str) -> Blob:
+        return self._objects[name]
+
     def only(self, names: Collection[str]) -> Self:
         other = super().only(names)
         other.generations = {name: self._objects[name].generation for name in other.files}

@@ -29,7 +29,8 @@ _TOKENIZER = re.compile(
 )
 _CHAT_TEMPLATE = re.compile(r"(.*/)?(chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja)")
 _LICENCE_OR_CARD = re.compile(
-    r"((model[-_])?licen[cs]e([-_][\w.-]+)?|notice|copying|use_policy|readme)(\.(md|txt))?", re.IGNORECASE
+    r"((model[-_])?licen[cs]e([-_][\w-]+(\.\d+)?)?|notice|copying|use_policy|readme)(\.(md|txt))?",
+    re.IGNORECASE,
 )
 _CUSTOM_GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from +(\.+)([\w.]*) +import +(\([^)]*|.*)|import +(\.)(\w+))", re.M)

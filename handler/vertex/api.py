@@ -22,6 +22,8 @@ CALL_SECONDS = 120
 WAIT_SECONDS = 3 * 3600
 LONGEST_POLL_SECONDS = 15
 
+# Only this version of the API can ask for a GPU driver.
+_VERSION = "v1beta1"
 _PASSING = (exceptions.ServerError, exceptions.TooManyRequests, requests.ConnectionError, requests.Timeout)
 _RETRY = retry.Retry(retry.if_exception_type(*_PASSING), timeout=CALL_SECONDS)
 # For the calls that are safe to repeat.
@@ -56,7 +58,9 @@ class Vertex:
     """One endpoint, and the models of its region."""
 
     def __init__(self, name: EndpointName, console: Console) -> None:
-        self._sdk = import_extra("google.cloud.aiplatform_v1", "google-cloud-aiplatform", "Vertex AI")
+        self._sdk = import_extra(
+            f"google.cloud.aiplatform_{_VERSION}", "google-cloud-aiplatform", "Vertex AI"
+        )
         self.name = name
         self._console = console
         self._url = api_url(name.region)
@@ -187,7 +191,7 @@ class Vertex:
         """Reads operations by the documented route. The SDK would use one under /ui, which is not."""
 
         def attempt() -> Json:
-            reply = self._session.get(f"{self._url}/v1/{name}", params=query, timeout=CALL_SECONDS)
+            reply = self._session.get(f"{self._url}/{_VERSION}/{name}", params=query, timeout=CALL_SECONDS)
             if not reply.ok:
                 raise exceptions.from_http_response(reply)
             return dict(reply.json())

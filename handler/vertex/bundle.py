@@ -1,18 +1,21 @@
 """What a deployment serves: the checked model and adapters, and where its container finds them."""
 
-import hashlib
-import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..archive.inspection import facts_of
 from ..archive.read import archive_settings, open_archive
 from ..descriptions import describe
+from ..errors import UsageError
 from ..messages import Json
 from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, Settings, load_settings, variables_of
 from ..storage import FolderSource, Source
-from ..storage.download import extend_crc32c
+from ..storage.fingerprint import fingerprint
+from ..storage.secrets import refuse_secrets
+from ..storage.shipping import shippable
 from ..storage.uris import is_gcs, local_path, parse_hub_id
 from ..weights.checks import check_source
 from ..weights.facts import Facts, read_facts
@@ -34,28 +37,32 @@ class Bundle:
     # For `marula serve` in the container.
     arguments: list[str]
     variables: dict[str, str]
-    # The files to stage, by their folder, and a hash that changes whenever one of them does.
+    # The files to stage, by their folder, and a hash of the base's. An adapter's folder is named by its own.
     parts: dict[str, Source]
-    fingerprint: str
+    base_fingerprint: str
     test_instance: Json
 
 
-def read_bundle(settings: Settings, stage_public: bool = False) -> Bundle:
+def read_bundle(settings: Settings, stage_public: bool = False, include: Sequence[str] = ()) -> Bundle:
     """Check all that can be checked without loading the model. A model's weights are not downloaded."""
+    unpacked = None
     if uri := archive_location(settings):
         settings = settings.model_copy(update={"model": uri})
         served, facts = facts_of(settings)
         inside = all(
             each.startswith(f"{uri}/") for each in (str(served.model), *served.named_adapters.values())
         )
+        if inside and include:
+            raise UsageError(f"all of {uri} is deployed; give --include to `marula pack`")
         if is_gcs(uri) and inside:
             # It is copied from bucket to bucket. Any other archive is unpacked, which starts sooner.
             parts = {"archive": settings.fetcher().source(uri)}
             location = f"{_ARTIFACTS}/archive/{uri.rpartition('/')[2].replace('$', '$$')}"
             return _bundle(served, facts, served.task_name or str(facts.task), [location], parts)
         chosen = settings.model_dump(exclude_defaults=True, exclude={"model"})
-        settings = load_settings(chosen, archive_settings(open_archive(uri, settings.fetcher())), environ={})
-    return _read_folders(name_base(settings), stage_public)
+        unpacked = open_archive(uri, settings.fetcher())
+        settings = load_settings(chosen, archive_settings(unpacked), environ={})
+    return _read_folders(name_base(settings), stage_public, include, unpacked)
 
 
 def origins_of(settings: Settings) -> list[str]:
@@ -69,7 +76,9 @@ def origins_of(settings: Settings) -> list[str]:
     return [origin(str(settings.model)), *sorted(map(origin, settings.named_adapters.values()))]
 
 
-def _read_folders(settings: Settings, stage_public: bool) -> Bundle:
+def _read_folders(
+    settings: Settings, stage_public: bool, include: Sequence[str], unpacked: Path | None
+) -> Bundle:
     from .rehearsal import rehearse
 
     fetcher, adapters = settings.fetcher(), settings.named_adapters
@@ -82,15 +91,20 @@ def _read_folders(settings: Settings, stage_public: bool) -> Bundle:
     facts = read_facts(model, named.get(DEFAULT_ADAPTER))
     test_options = rehearse(settings, task, model)
 
+    shipped = shippable(sources, include)
+    for uri, source in sources.items():
+        if unpacked and isinstance(source, FolderSource) and source.root.is_relative_to(unpacked.absolute()):
+            # What an archive holds was chosen when it was packed.
+            shipped |= shippable({uri: source}, ["*"])
     parts: dict[str, Source] = {}
     locations: dict[str, str] = {}
-    for folder, uri in [("model", str(settings.model)), *((f"adapters/{n}", u) for n, u in adapters.items())]:
-        if uri in locations:
+    for uri, source in shipped.items():
+        if not (stage_public or source.included) and _is_public(source):
+            locations[uri] = source.pinned_uri
             continue
-        if not stage_public and _is_public(sources[uri]):
-            locations[uri] = sources[uri].pinned_uri
-        else:
-            parts[folder], locations[uri] = sources[uri], f"{_ARTIFACTS}/{folder}"
+        refuse_secrets(source)
+        folder = "model" if uri == settings.model else f"adapters/{fingerprint(source)[:16]}"
+        parts[folder], locations[uri] = source, f"{_ARTIFACTS}/{folder}"
     arguments = [locations[str(settings.model)]]
     arguments += [f"--adapter={name}={locations[uri]}" for name, uri in sorted(adapters.items())]
     adapter_bytes = sum(source.size for source in sources.values() if source is not model)
@@ -107,7 +121,9 @@ def _bundle(
     test_options: Json | None = None,
 ) -> Bundle:
     passed = settings.model_dump(include=set(_PASSED_SETTINGS), exclude_defaults=True)
-    contents = json.dumps({folder: _contents(source) for folder, source in parts.items()}, sort_keys=True)
+    if any(source.included for source in parts.values()):
+        passed["fetch_all"] = True
+    base = parts.get("model") or parts.get("archive")
     return Bundle(
         facts=facts,
         task=task,
@@ -117,18 +133,9 @@ def _bundle(
         arguments=arguments,
         variables={variables_of(name)[-1]: str(value).lower() for name, value in passed.items()},
         parts=parts,
-        fingerprint=hashlib.sha256(contents.encode()).hexdigest(),
+        base_fingerprint=fingerprint(base) if base else "0" * 64,
         test_instance={"prompt": "Hello"} | describe(task).quick_options | (test_options or {}),
     )
-
-
-def _contents(source: Source) -> object:
-    """A local file's time says too little: copies keep it, and checkouts change it."""
-    if isinstance(source, FolderSource):
-        return {
-            name: [size, extend_crc32c(0, source.root / name, 0, size)] for name, size in source.files.items()
-        }
-    return [source.pinned_uri, dict(source.generations), source.files]
 
 
 def _is_public(source: Source) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import requests
 from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import GoogleAuthError
 from google.auth.transport.requests import AuthorizedSession
+from urllib3.connection import HTTPConnection
 
 from ..errors import MarulaError, UsageError
 from ..messages import Json
@@ -21,6 +23,17 @@ API_VARIABLE = "MARULA_VERTEX_API"
 # The longest that a dedicated endpoint lets a request run.
 REQUEST_SECONDS = 3600
 CONNECT_SECONDS = 30
+KEEP_ALIVE_SECONDS = 60
+_SOCKET_OPTIONS = [
+    *HTTPConnection.default_socket_options,
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, name), KEEP_ALIVE_SECONDS)
+        # macOS calls the first of these by the second name.
+        for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
+        if hasattr(socket, name)
+    ),
+]
 
 _PROJECT = re.compile(r"[a-z0-9][a-z0-9.:-]*")
 _REGION = re.compile(r"[a-z]+-[a-z]+[0-9]+")
@@ -95,13 +108,28 @@ def explained_failures() -> Iterator[None]:
         raise MarulaError(f"no answer from {host!s} ({type(error).__name__}); check the network") from error
 
 
+class _KeepAlive(requests.adapters.HTTPAdapter):
+    def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
+        super().init_poolmanager(*arguments, **options, socket_options=_SOCKET_OPTIONS)
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        return super().proxy_manager_for(proxy, **options, socket_options=_SOCKET_OPTIONS)
+
+
+def kept_alive(session: requests.Session) -> requests.Session:
+    """Firewalls and NAT drop a connection that stays silent while a long answer is computed."""
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, _KeepAlive())
+    return session
+
+
 class EndpointClient:
     """Sends bodies to an endpoint unchanged. The plain predict method would turn integers into floats."""
 
     def __init__(self, name: EndpointName) -> None:
         api = api_url(name.region)
         with explained_failures():
-            self._session = AuthorizedSession(credentials_for(api))
+            self._session = kept_alive(AuthorizedSession(credentials_for(api)))
             found = self._session.get(f"{api}/v1/{name}", timeout=CONNECT_SECONDS)
         if not found.ok:
             raise MarulaError(f"cannot read {name}: {failure_of(found)}")

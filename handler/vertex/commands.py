@@ -5,7 +5,7 @@ import shlex
 
 from ..storage import FolderSource, Source
 from ..storage.gcs import GcsSource
-from ..storage.progress import format_size
+from ..storage.progress import abridge, format_size
 from .client import api_url
 from .machines import memory_needed
 from .plan import DEPLOYMENT_SECONDS, HEALTH_ROUTE, PORT, PREDICT_ROUTE, SHARED_MEMORY_MB, Plan
@@ -19,12 +19,14 @@ _AUTHORIZED = (
 def summary(plan: Plan) -> dict[str, str]:
     bundle, machine = plan.bundle, plan.machine
     staged = ", ".join(f"{source.uri} ({format_size(source.size)})" for source in bundle.parts.values())
+    left_out = [name for source in bundle.parts.values() for name in source.skipped]
     return {
         "Endpoint": str(plan.endpoint),
         "Model": f"{bundle.facts.architecture}, {bundle.facts.parameters:,} parameters, {bundle.task}",
         "Files": f"{staged}, staged in {plan.staging_uri}"
         if staged
         else "from the Hub, at their present commit",
+        **({"Left out": json.dumps(abridge(left_out, 10), ensure_ascii=False)[1:-1]} if left_out else {}),
         "Image": plan.image,
         "Machine": str(machine),
         "Memory": f"about {format_size(memory_needed(bundle, machine))} of {format_size(machine.memory)}",
@@ -58,7 +60,9 @@ def equal_commands(plan: Plan) -> list[str]:
     if plan.canary:
         lines.append("# Replace EARLIER with the id of the deployment that has the traffic now.")
     lines.append(
-        _wrapped(["gcloud", "ai", "endpoints", "deploy-model", endpoint.id], [*where, *_deploy_flags(plan)])
+        _wrapped(
+            ["gcloud", "beta", "ai", "endpoints", "deploy-model", endpoint.id], [*where, *_deploy_flags(plan)]
+        )
     )
     return lines
 
@@ -106,10 +110,12 @@ def _deploy_flags(plan: Plan) -> list[str]:
     if machine.gpu:
         kind = machine.gpu.accelerator_type.lower().replace("_", "-")
         flags.append(f"--accelerator=type={kind},count={machine.gpu_count}")
+        flags.append(f"--min-gpu-driver-version={plan.machine_spec['minGpuDriverVersion']}")
     if plan.service_account:
         flags.append(f"--service-account={plan.service_account}")
     return [
         *flags,
+        "--enable-container-logging",
         f"--min-replica-count={plan.min_replicas}",
         f"--max-replica-count={plan.max_replicas}",
         "--autoscaling-metric-specs=" + ",".join(f"{each}={plan.target_utilization}" for each in metrics),

@@ -17,7 +17,11 @@ from .client import (
     explained_failures,
 )
 
-DEVICE_LABEL = "marula.device"
+DEVICE_LABEL, CUDA_LABEL = "marula.device", "marula.cuda"
+# That of the Dockerfile.
+DEFAULT_CUDA = "13.0"
+# By CUDA's major version: every minor one runs on the driver of the first.
+_DRIVERS = {"12": "525.60.13", "13": "580.65.06"}
 
 _IMAGE = re.compile(
     r"(?P<host>[a-z0-9-]+-docker\.pkg\.dev)/(?P<path>[a-z0-9._-]+(?:/[a-z0-9._-]+){2,})"
@@ -29,6 +33,10 @@ _MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
+
+
+def minimum_driver(cuda: str) -> str:
+    return _DRIVERS[cuda.partition(".")[0]]
 
 
 def suggested_image(endpoint: EndpointName, device: str) -> str:
@@ -49,8 +57,8 @@ def parse_image(image: str, region: str) -> re.Match[str]:
     return parts
 
 
-def pin_image(image: str, region: str, device: str) -> str:
-    """The image by its digest, so that pushing to the same tag again counts as a change."""
+def pin_image(image: str, region: str, device: str) -> tuple[str, str]:
+    """The image by its digest, so that pushing to the same tag again counts as a change, and its CUDA."""
     parts = parse_image(image, region)
     registry = api_url(region) if os.environ.get(API_VARIABLE, "").strip() else f"https://{parts['host']}"
     with explained_failures():
@@ -79,11 +87,16 @@ def pin_image(image: str, region: str, device: str) -> str:
     config = read(f"blobs/{manifest['config']['digest']}")[0] if "config" in manifest else {}
 
     rebuild = build_command(f"{parts['host']}/{parts['path']}:{device}", device)
-    built_for = (config.get("config", {}).get("Labels") or {}).get(DEVICE_LABEL)
+    labels = config.get("config", {}).get("Labels") or {}
+    built_for, cuda = labels.get(DEVICE_LABEL), labels.get(CUDA_LABEL) or DEFAULT_CUDA
     if config.get("architecture") != "amd64":
         raise UsageError(f"{image} is not an x86-64 image, which Vertex AI needs. Make one with: {rebuild}")
     if built_for is None:
         raise UsageError(f"{image} is not a Marula image. Make one with: {rebuild}")
     if device == "cuda" and built_for != "cuda":
         raise UsageError(f"{image} cannot use a GPU. Add --device cpu, or make one that can with: {rebuild}")
-    return f"{parts['host']}/{parts['path']}@{digest}" if digest else image
+    if device == "cuda" and not re.fullmatch(rf"({'|'.join(_DRIVERS)})\.\d+", cuda):
+        raise UsageError(
+            f"Marula knows no driver for CUDA {cuda}, which {image} has. Make one with: {rebuild}"
+        )
+    return f"{parts['host']}/{parts['path']}@{digest}" if digest else image, cuda

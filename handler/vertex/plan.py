@@ -6,11 +6,14 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
+from packaging.version import Version
+
 from ..errors import UsageError
 from ..messages import Json
+from ..storage.secrets import holds_secret
 from .bundle import Bundle
 from .client import REQUEST_SECONDS, EndpointName
-from .image import parse_image
+from .image import DEFAULT_CUDA, minimum_driver, parse_image
 from .machines import Machine
 from .ownership import is_marula_deployment, labels_of, model_id_of, resource_id, staging_uri_of
 
@@ -34,6 +37,8 @@ class Plan:
     bundle: Bundle
     image: str
     machine: Machine
+    # The version of CUDA that the image's torch was built for.
+    cuda: str = DEFAULT_CUDA
     variables: dict[str, str] = field(default_factory=dict)
     min_replicas: int = 1
     max_replicas: int = 1
@@ -57,6 +62,14 @@ class Plan:
             raise UsageError(
                 f"--service-account takes the account's email address, not {self.service_account!r}"
             )
+        if holds_secret(json.dumps(self.bundle.test_instance).encode()):
+            raise UsageError("--test-instance holds a secret, which anyone who can view the model could read")
+        gpu = self.machine.gpu
+        if gpu and Version(self.cuda) < Version(gpu.oldest_cuda):
+            raise UsageError(
+                f"the {gpu.name} needs CUDA {gpu.oldest_cuda} or newer, and the image has {self.cuda}; "
+                "build it without --torch-index, or choose another --gpu"
+            )
         root = self.variables.get("MARULA_ADAPTER_ROOT", "")
         if root.startswith("gs://") and not self.service_account:
             raise UsageError(
@@ -71,15 +84,16 @@ class Plan:
 
     @property
     def staging_uri(self) -> str | None:
-        """Named by content, so that files of two versions never mix, and none is sent twice."""
+        """Named by the base's content, so that versions never mix, and adapters of one base share it."""
         if not self.bundle.parts:
             return None
-        return staging_uri_of(self.bucket, self.endpoint, self.bundle.fingerprint)
+        return staging_uri_of(self.bucket, self.endpoint, self.bundle.base_fingerprint)
 
     @property
     def environment(self) -> dict[str, str]:
         # Naming the device turns a GPU that torch cannot use into an error, not into a slow server.
         variables = self.bundle.variables | self.variables | {"MARULA_DEVICE": self.machine.device}
+        variables["MARULA_TEST_INSTANCE"] = json.dumps(self.bundle.test_instance)
         # Vertex AI expands $(NAME), and reads $$ as a plain $.
         return {name: value.replace("$", "$$") for name, value in sorted(variables.items())}
 
@@ -120,12 +134,17 @@ class Plan:
     @property
     def model_id(self) -> str:
         """Equal for two runs exactly when their containers would be."""
-        described = json.dumps([self.model_resource, self.bundle.fingerprint], sort_keys=True)
+        described = json.dumps([self.model_resource, self.bundle.base_fingerprint], sort_keys=True)
         return model_id_of(hashlib.sha256(described.encode()).hexdigest())
 
     @property
     def model_name(self) -> str:
         return f"{self.endpoint.location}/models/{self.model_id}"
+
+    @property
+    def machine_spec(self) -> Json:
+        driver = {"minGpuDriverVersion": minimum_driver(self.cuda)} if self.machine.gpu else {}
+        return self.machine.resource | driver
 
     @property
     def deployment_resource(self) -> Json:
@@ -135,8 +154,9 @@ class Plan:
             "model": self.model_name,
             "displayName": self.model_id,
             "serviceAccount": self.service_account or "",
+            "enableContainerLogging": True,
             "dedicatedResources": {
-                "machineSpec": self.machine.resource,
+                "machineSpec": self.machine_spec,
                 "minReplicaCount": self.min_replicas,
                 "maxReplicaCount": self.max_replicas,
                 "autoscalingMetricSpecs": [
@@ -152,7 +172,7 @@ class Plan:
             is_marula_deployment(deployment)
             and resource_id(deployment["model"]) == self.model_id
             and deployment.get("serviceAccount", "") == (self.service_account or "")
-            and self.machine.resource.items() <= machine.items()
+            and self.machine_spec.items() <= machine.items()
         )
 
     def is_scaled_like(self, deployment: Json) -> bool:

@@ -36,6 +36,21 @@ class Outcome:
     idle: list[str] = field(default_factory=list)
 
 
+def prepare_model(plan: Plan, vertex: Vertex, console: Console, created: list[str]) -> None:
+    """Stage the files and upload the model, unless it is there. What is new is added to `created`."""
+    if plan.model_id in [resource_id(model["name"]) for model in vertex.models(labels_of(plan.endpoint))]:
+        return
+    if plan.staging_uri:
+        if not plan.given_bucket and staging.ensure_bucket(plan.bucket, plan.endpoint):
+            created.append(plan.bucket)
+        console.print(f"Staging the files in {plan.staging_uri}...")
+        if staging.is_empty(plan.staging_uri):
+            created.append(plan.staging_uri)
+        staging.stage(plan.bundle.parts, plan.staging_uri)
+    vertex.upload_model(plan.model_id, plan.model_resource)
+    created.append(plan.model_name)
+
+
 class Rollout:
     def __init__(self, plan: Plan, console: Console) -> None:
         self._plan = plan
@@ -47,7 +62,7 @@ class Rollout:
     def run(self) -> Outcome:
         try:
             self._prepare_endpoint()
-            self._prepare_model()
+            prepare_model(self._plan, self._vertex, self._console, self._outcome.created)
             self._switch(*self._prepare_deployment())
             if not self._plan.canary:
                 self._retire()
@@ -76,20 +91,6 @@ class Rollout:
         if endpoint is None:
             self._vertex.create_endpoint(plan.endpoint_resource)
             self._outcome.created.append(str(plan.endpoint))
-
-    def _prepare_model(self) -> None:
-        plan = self._plan
-        uploaded = self._vertex.models(labels_of(plan.endpoint))
-        if plan.model_id in [resource_id(model["name"]) for model in uploaded]:
-            return
-        if plan.staging_uri:
-            if not plan.given_bucket and staging.ensure_bucket(plan.bucket, plan.endpoint):
-                self._outcome.created.append(plan.bucket)
-            self._console.print(f"Staging the files in {plan.staging_uri}...")
-            self._outcome.created.append(plan.staging_uri)
-            staging.stage(plan.bundle.parts, plan.staging_uri)
-        self._vertex.upload_model(plan.model_id, plan.model_resource)
-        self._outcome.created.append(plan.model_name)
 
     def _prepare_deployment(self) -> tuple[str, bool]:
         """The id of a deployment that matches the plan, and whether this run made it."""

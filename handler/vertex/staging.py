@@ -1,17 +1,17 @@
 """Puts a deployment's files in Cloud Storage, from where Vertex AI copies them, and takes them away again."""
 
-import tempfile
-from pathlib import Path
+from collections.abc import Mapping
 
 from google.api_core.exceptions import Conflict, NotFound
+from google.cloud.storage import Blob
 
 from ..errors import StorageError, UsageError
 from ..storage import FolderSource, Source
-from ..storage.bucket import TIMEOUT, explained, list_folder, locate, retry
+from ..storage.bucket import TIMEOUT, explained, list_folder, locate, retry, uri_of
 from ..storage.gcs import GcsSource
 from ..storage.hub import HubSource
 from ..storage.progress import progress
-from ..storage.push import push
+from ..storage.push import upload_folder
 from .client import EndpointName
 
 _ROLE = "roles/storage.objectUser"
@@ -36,20 +36,33 @@ def ensure_bucket(uri: str, endpoint: EndpointName) -> bool:
     return True
 
 
+def is_empty(uri: str) -> bool:
+    bucket, path = locate(uri)
+    with explained(uri, _ROLE):
+        return not list_folder(bucket, f"{path}/")
+
+
 def stage(parts: dict[str, Source], uri: str) -> None:
-    """Files that an earlier run sent are not sent again."""
+    """No file is sent again that an earlier run sent, for this endpoint or for another of the region."""
+    bucket, path = locate(uri)
+    region, _, digest = path.rsplit("/", 2)
+    with explained(uri, _ROLE):
+        staged = list_folder(bucket, f"{region}/")
+    present = {blob.name for blob in staged.values()}
+    # Below an endpoint's folder, a name stands for its content.
+    twins = {name.partition("/")[2]: blob for name, blob in staged.items()}
     for folder, source in parts.items():
+        missing = [name for name in source.files if f"{path}/{folder}/{name}" not in present]
         if isinstance(source, GcsSource):
-            _copy(source, f"{uri}/{folder}")
+            _copy({name: source.blob(name) for name in missing}, f"{uri}/{folder}")
             continue
-        assert isinstance(source, HubSource | FolderSource)
-        root = source.fetch() if isinstance(source, HubSource) else source.root
-        # Only the model's own files go: no checkpoints, data or keys that lie beside them.
-        with tempfile.TemporaryDirectory() as links:
-            for name in source.files:
-                Path(links, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(links, name).symlink_to(root.absolute() / name)
-            push(Path(links), f"{uri}/{folder}", force=True)
+        copies = {name: twin for name in missing if (twin := twins.get(f"{digest}/{folder}/{name}"))}
+        _copy(copies, f"{uri}/{folder}")
+        if isinstance(source, FolderSource):
+            upload_folder(source, f"{uri}/{folder}", force=True)
+        elif len(copies) < len(missing):
+            assert isinstance(source, HubSource)
+            upload_folder(FolderSource(source.fetch()).only(source.files), f"{uri}/{folder}", force=True)
 
 
 def unstage(uri: str) -> None:
@@ -68,14 +81,11 @@ def object_uri(source: GcsSource, name: str) -> str:
     return source.uri if is_object else f"{source.uri.rstrip('/')}/{name}"
 
 
-def _copy(source: GcsSource, uri: str) -> None:
-    """Cloud Storage does the copying, of the generations that were checked."""
+def _copy(originals: Mapping[str, Blob], uri: str) -> None:
+    """Cloud Storage does the copying, of the generations that were listed."""
     bucket, path = locate(uri)
-    with explained(uri, _ROLE), progress(uri, source.size) as advance:
-        present = list_folder(bucket, f"{path}/")
-        for name in source.files.keys() - present.keys():
-            origin, place = locate(object_uri(source, name))
-            original = origin.blob(place, generation=source.generations[name])
+    with explained(uri, _ROLE), progress(uri, sum(blob.size for blob in originals.values())) as advance:
+        for name, original in originals.items():
             token, copied = None, 0
             while True:
                 try:
@@ -84,7 +94,7 @@ def _copy(source: GcsSource, uri: str) -> None:
                     )
                 except NotFound:
                     raise StorageError(
-                        f"{name} in {source.uri} changed after it was checked; try again"
+                        f"{uri_of(original)} changed after it was checked; try again"
                     ) from None
                 advance(total - copied)
                 copied = total

@@ -4,6 +4,7 @@ import re
 
 from ..errors import UsageError
 from ..settings import Settings, variables_of
+from ..storage.bucket import BILLING_VARIABLE
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|KEY|CREDENTIALS?)(_|$)", re.IGNORECASE)
@@ -12,7 +13,7 @@ _SECRET_VALUE = re.compile(r"hf_[A-Za-z0-9]{30}|://[^/@\s]+:[^/@\s]+@")
 # Settings that the plan decides.
 _PLANNED = (
     *("model", "adapter", "adapters", "pins", "task", "precision", "quantization", "trust_remote_code"),
-    *("device", "host", "port", "health_route", "predict_route"),
+    *("device", "host", "port", "health_route", "predict_route", "test_instance"),
 )
 
 
@@ -31,7 +32,11 @@ def parse_variables(pairs: list[str]) -> dict[str, str]:
             )
         if name.startswith("AIP_") or settings.get(name) in _PLANNED:
             raise UsageError(f"--env cannot set {name}: Vertex AI or an option of `marula deploy` does")
-        if name.upper().startswith("MARULA_") and name not in (*settings, "MARULA_RETRY_SECONDS"):
+        if name.upper().startswith("MARULA_") and name not in (
+            *settings,
+            "MARULA_RETRY_SECONDS",
+            BILLING_VARIABLE,
+        ):
             raise UsageError(f"--env {name}: Marula has no such setting")
         variables[name] = value
     return variables

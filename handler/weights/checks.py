@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import ModelError
 from ..storage import FolderSource, Source
 from .configs import CONFIG, GENERATION_CONFIG, PIPELINE_CONFIG, source_config
-from .sets import read_headers, weight_sets
+from .sets import WeightSet, read_headers, weight_sets
 
 # The libraries read these as plain UTF-8, and pass over some of them in silence when that fails.
 _READ_BY_LIBRARIES = {
@@ -25,9 +25,7 @@ def check_complete(folder: Path) -> None:
 
 
 def check_source(source: Source) -> None:
-    sets = weight_sets(source)
-    source.require_model()
-    for weights in sets:
+    for weights in check_listing(source):
         if weights.pickled:
             for name in weights.files:
                 _check_pickle(source, name)
@@ -41,12 +39,19 @@ def check_source(source: Source) -> None:
                 f"{name} in {source.uri} starts with a byte-order mark (BOM), which the model's "
                 "libraries misread. Save it as UTF-8 without one."
             )
+
+
+def check_listing(source: Source) -> list[WeightSet]:
+    """The sets of weights, if no shard or component is missing. No weights are read."""
+    sets = weight_sets(source)
+    source.require_model()
     for part, kind in source_config(source, PIPELINE_CONFIG).items():
         if isinstance(kind, list) and any(kind) and not part.startswith("_"):
             if not any(name.startswith(f"{part}/") for name in source.files):
                 raise ModelError(f"{source.uri} lacks the folder {part}, which {PIPELINE_CONFIG} lists")
             if f"{part}/{CONFIG}" in source.files and all(each.folder != part for each in sets):
                 raise ModelError(f"{source.uri} lacks the weights of {part}. Copy the model again.")
+    return sets
 
 
 def _check_pickle(source: Source, name: str) -> None:

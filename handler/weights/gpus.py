@@ -12,6 +12,7 @@ class Gpu:
     # Bytes that a program can use, which is a little less than the nominal size.
     memory: int
     native_bfloat16: bool = True
+    oldest_cuda: str = "12.0"
 
 
 _GIB = 2**30
@@ -22,5 +23,5 @@ GPUS = (
     Gpu("A100 40GB", "NVIDIA_TESLA_A100", "a2-highgpu-1g", 39 * _GIB),
     Gpu("A100 80GB", "NVIDIA_A100_80GB", "a2-ultragpu-1g", 79 * _GIB),
     Gpu("H100 80GB", "NVIDIA_H100_80GB", "a3-highgpu-1g", 79 * _GIB),
-    Gpu("RTX PRO 6000", "NVIDIA_RTX_PRO_6000", "g4-standard-48", 94 * _GIB),
+    Gpu("RTX PRO 6000", "NVIDIA_RTX_PRO_6000", "g4-standard-48", 94 * _GIB, oldest_cuda="12.8"),
 )

@@ -102,10 +102,16 @@ def test_one_set_of_weights_is_packed_and_nothing_private(tmp_path, capsys, monk
     assert "with the weights model.safetensors and not " in capsys.readouterr().out
 
     write(model, {"train.py": f"login('{token}')".encode()})
-    assert marula("pack", model, "-o", tmp_path / "b.mar") == 1
+    assert marula("pack", model, "-o", tmp_path / "b.mar", "--include", "train.py") == 1
     message = capsys.readouterr().err
     assert "train.py" in message and token not in message
     assert not (tmp_path / "b.mar").exists()
+
+
+def test_a_checkpoints_archive_is_named_after_its_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert marula("pack", stub_model(tmp_path / "support bot" / "checkpoint-200")) == 0
+    assert os.listdir("model_store") == ["support-bot-checkpoint-200.mar"]
 
 
 def test_an_adapter_alone_brings_its_base(tiny_llama, tiny_adapters, tmp_path):

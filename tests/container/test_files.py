@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from marula.settings import load_settings
+from marula.vertex.image import DEFAULT_CUDA
 
 ROOT = Path(__file__).parents[2]
 TAG = "us-central1-docker.pkg.dev/demo/marula/marula:cuda"
@@ -115,3 +116,9 @@ def test_the_kserve_manifest_agrees_with_the_settings():
     )
     assert str(settings.port) == manifest["metadata"]["annotations"]["prometheus.kserve.io/port"]
     assert settings.predict_route == f"/v1/models/{manifest['metadata']['name']}:predict"
+
+
+def test_the_image_is_labelled_with_its_cuda(run):
+    assert (ROOT / "Dockerfile").read_text().count(f"ARG CUDA={DEFAULT_CUDA}\n") == 2
+    (call,) = run("scripts/build_image", "--device=cuda", "--torch-index", "http://127.0.0.1/cu126", "a:b")[1]
+    assert "--build-arg CUDA=12.6 " in call

@@ -1,12 +1,16 @@
 import os
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 
 from marula.errors import ModelError, StorageError, UsageError
 from marula.storage import Fetcher, hub_errors
+from marula.storage.hub_progress import relay
 from tests.folders import contents, marula
 
 REPO = "org/name"
@@ -137,3 +141,18 @@ def test_a_folder_needs_no_client_library(tmp_path):
         "print(*{'google', 'huggingface_hub', 'requests', 'rich', 'torch'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() in ([], ["google"])
+
+
+def test_a_xet_download_counts_each_byte_once():
+    counted = []
+    bar = relay(counted.append, threading.Event())
+    with XetDownloadProgressReporter(reconstruction_desc="", total=100, log_level=0, tqdm_class=bar) as xet:
+        for done in (40, 100):
+            report = {
+                "total_bytes": 100,
+                "total_bytes_completed": done,
+                "total_transfer_bytes_completed": done,
+            }
+            rates = dict.fromkeys(("total_bytes_completion_rate", "total_transfer_bytes_completion_rate"), 1)
+            xet.update_progress(SimpleNamespace(**report, **rates))
+    assert sum(counted) == 100

@@ -79,14 +79,31 @@ def test_an_incomplete_checkpoint_is_left_alone_and_does_not_count(tmp_path, fla
     assert left(tmp_path) == {10: MODEL, 25: FLAWED[flaw], 30: MODEL, 40: WHOLE, 50: WHOLE, 60: FLAWED[flaw]}
 
 
-def test_without_keep_every_only_state_goes_and_steps_decide_not_times(tmp_path):
-    run_of(tmp_path, [1000, 200, 90, 8])
-    write(tmp_path / "checkpoint-8", DEEPSPEED | {"optimizer_0/__0_0.distcp": b"1"})
-    for path in (tmp_path / "checkpoint-1000", *(tmp_path / "checkpoint-1000").iterdir()):
-        os.utime(path, (1, 1))
+def test_without_keep_every_only_state_goes(tmp_path):
+    write(tmp_path / "checkpoint-8", WHOLE | DEEPSPEED | {"optimizer_0/__0_0.distcp": b"1"})
+    run_of(tmp_path, [90, 200, 1000])
     prune(tmp_path)
     assert left(tmp_path) == {8: MODEL, 90: MODEL, 200: WHOLE, 1000: WHOLE}
     assert sorted(os.listdir(tmp_path / "checkpoint-8")) == sorted(MODEL)
+
+
+def test_after_a_restart_the_newest_by_step_and_by_time_both_stay(tmp_path):
+    for day, number in enumerate([4500, 5000, 5500, 100, 200, 300]):
+        for path in write(tmp_path / f"checkpoint-{number}", WHOLE).iterdir():
+            os.utime(path, (day * 86400, day * 86400))
+    for _ in range(2):
+        prune(tmp_path)
+        assert left(tmp_path) == {100: MODEL, 4500: MODEL} | dict.fromkeys([200, 300, 5000, 5500], WHOLE)
+
+
+@pytest.mark.parametrize("home", ["lora", "dpo/checkpoint-5", "sft/checkpoint-50/lora"])
+@pytest.mark.parametrize("base", ["{}/sft/checkpoint-20", "./sft/checkpoint-20/", "/moved/sft/checkpoint-20"])
+def test_the_base_of_an_adapter_stays(tmp_path, home, base):
+    runs = [run_of(tmp_path / name, [10, 20, 30, 40, 50]) for name in ("sft", "other")]
+    config = json.dumps({"base_model_name_or_path": base.format(tmp_path)})
+    write(tmp_path / home, {"adapter_config.json": config.encode()})
+    prune(tmp_path, "--keep-every", 1000)
+    assert [20 in left(run) for run in runs] == [True, False]
 
 
 def test_runs_of_samples_keep_one_for_each_million(tmp_path):

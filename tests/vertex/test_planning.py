@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from marula.errors import UsageError
-from marula.settings import Settings
+from marula.settings import Settings, load_settings
 from marula.vertex import client, traffic
 from marula.vertex.bundle import read_bundle
 from marula.vertex.client import EndpointName
@@ -41,10 +41,22 @@ def files_of(folder, prefix="model"):
 
 def test_only_the_model_is_staged(deploy, vertex, gcs, tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "run")
-    for name in (".env", "optimizer.pt", "train.csv", "pytorch_model.bin"):
+    for name in (".env", "optimizer.pt", "train.csv", "training_data.json", "run.py", "pytorch_model.bin"):
         (folder / name).write_text("private")
     assert deploy(folder).code == 0
     assert staged(vertex, gcs)[1] == files_of(tiny_llama)
+
+    assert deploy(folder, "--include", "*.csv").code == 0
+    assert staged(vertex, gcs)[1] == files_of(tiny_llama) | {"model/train.csv": b"private"}
+    *_, model = vertex.models.values()
+    variables = {each["name"]: each["value"] for each in model["containerSpec"]["env"]}
+    fetched = load_settings(environ=variables).fetcher().model(f"{model['artifactUri']}/model")
+    assert (fetched / "train.csv").exists()
+
+    gcs.uploads.clear()
+    (folder / "README.md").write_text(TOKEN)
+    assert "README.md" in deploy(folder).err
+    assert not gcs.uploads
 
 
 def test_a_model_in_a_bucket_is_copied_there(deploy, vertex, gcs, tiny_llama):
@@ -190,7 +202,7 @@ def test_sound_adapters_pass_the_rehearsal(tmp_path, kind, options, quantization
     )
     adapter = adapt(make(tmp_path / "base", kind), tmp_path / "adapter", **options)
     bundle = read_bundle(Settings(model=str(adapter), quantization=quantization))
-    assert list(bundle.parts) == ["model", "adapters/default"]
+    assert [folder.partition("/")[0] for folder in bundle.parts] == ["model", "adapters"]
 
 
 @pytest.mark.parametrize(
@@ -277,7 +289,9 @@ def test_dry_run_prints_a_script_that_keeps_every_value(marula, tiny_llama, tmp_
     words = script.stdout.splitlines()
     assert json.loads(words[words.index("-d") + 1]) == plan["endpoint"]
     assert {str(path) for path in folder.iterdir()} <= set(words)
-    assert f"--container-env-vars=^;::^MARULA_DEVICE=cuda;::NOTE={note.replace('$', '$$')}" in words
+    test = 'MARULA_TEST_INSTANCE={"prompt": "Hello", "max_tokens": 8}'
+    assert f"--container-env-vars=^;::^MARULA_DEVICE=cuda;::{test};::NOTE={note.replace('$', '$$')}" in words
+    assert "--min-gpu-driver-version=580.65.06" in words
     assert "--container-args=serve,$(AIP_STORAGE_URI)/model" in words
     assert f"--artifact-uri={plan['model']['artifactUri']}" in words
     assert "--accelerator=type=nvidia-l4,count=1" in words
@@ -326,6 +340,13 @@ def sized(tiny_llama):
 )
 def test_machines(sized, billions, settings, wishes, machine):
     assert str(choose_machine(sized(billions, **settings), **wishes)) == machine
+
+
+def test_the_machine_holds_the_peak_while_loading(sized, monkeypatch):
+    bundle = sized(14, quantization="int8")
+    assert choose_machine(bundle).memory >= bundle.facts.peak_memory("bfloat16", "int8")
+    monkeypatch.setattr(type(bundle.facts), "peak_memory", lambda *_: 28 * 10**9)
+    assert str(choose_machine(bundle)) == "a2-highgpu-1g with 1 x A100 40GB"
 
 
 @pytest.mark.parametrize(

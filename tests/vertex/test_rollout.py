@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import socket
 import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 
-from marula.vertex import api
+from marula.vertex import api, client
 from tests.fake_vertex import LOCATION, PROJECT, REGION, REPOSITORY, Refused, Replica
 
 ENDPOINT = f"projects/{PROJECT}/locations/{REGION}/endpoints/chat"
@@ -36,7 +37,10 @@ def test_first_deployment(deploy, vertex, gcs, tiny_llama):
     container = model["containerSpec"]
     assert container["imageUri"] == f"{REPOSITORY}@{digest}"
     assert container["args"] == ["serve", "$(AIP_STORAGE_URI)/model"]
-    assert container["env"] == [{"name": "MARULA_DEVICE", "value": "cuda"}]
+    assert container["env"] == [
+        {"name": "MARULA_DEVICE", "value": "cuda"},
+        {"name": "MARULA_TEST_INSTANCE", "value": '{"prompt": "Hello", "max_tokens": 8}'},
+    ]
     assert int(container["sharedMemorySizeMb"]) == 1024
     startup = container["startupProbe"]
     assert startup["httpGet"] == container["healthProbe"]["httpGet"] == {"path": "/health", "port": 8080}
@@ -49,6 +53,8 @@ def test_first_deployment(deploy, vertex, gcs, tiny_llama):
     (deployment,) = endpoint["deployedModels"]
     resources = deployment["dedicatedResources"]
     assert resources["machineSpec"]["machineType"] == "g2-standard-12"
+    assert resources["machineSpec"]["minGpuDriverVersion"] == "580.65.06"
+    assert deployment["enableContainerLogging"]
     assert (resources["minReplicaCount"], resources["maxReplicaCount"]) == (1, 3)
     assert [each["target"] for each in resources["autoscalingMetricSpecs"]] == [70, 70]
     assert split(vertex) == {deployment["id"]: 100}
@@ -92,6 +98,43 @@ def test_redeployment_takes_over_and_retires_the_old(deploy, vertex, gcs, tiny_l
     assert vertex.splits == [{old: 100}, {new: 100}]
     assert bool(gcs.uploads) == (change == "weights")
     assert len(vertex.models) == (1 if change == "machine" else 2)
+
+
+def test_the_driver_follows_the_images_cuda(deploy, vertex, tiny_llama):
+    vertex.push_image("cuda", cuda="12.6")
+    assert "needs CUDA 12.8 or newer" in deploy(tiny_llama, "--gpu", "rtx-pro-6000").err
+    assert deploy(tiny_llama).code == 0
+    (deployment,) = vertex.endpoints["chat"]["deployedModels"]
+    assert deployment["dedicatedResources"]["machineSpec"]["minGpuDriverVersion"] == "525.60.13"
+
+
+def test_a_second_adapter_does_not_stage_its_base_again(deploy, undeploy, vertex, gcs, tiny_adapters):
+    def served():
+        *_, model = vertex.models.values()
+        folder = model["containerSpec"]["args"][2].partition("$(AIP_STORAGE_URI)")[2]
+        assert f"{model['artifactUri']}/model/model.safetensors" in gcs.objects
+        return gcs.objects[f"{model['artifactUri']}{folder}/adapter_model.safetensors"].content
+
+    for name in ("one", "two"):
+        gcs.uploads.clear()
+        assert deploy(tiny_adapters[name]).code == 0
+        assert served() == (tiny_adapters[name] / "adapter_model.safetensors").read_bytes()
+    assert all("/adapters/" in uri for uri in gcs.uploads)
+    assert not gcs.copies
+
+    gcs.uploads.clear()
+    assert deploy(tiny_adapters["two"], "--endpoint", "other").code == 0
+    assert undeploy("--yes").code == 0
+    assert not gcs.uploads
+    assert served() == (tiny_adapters["two"] / "adapter_model.safetensors").read_bytes()
+
+
+def test_a_long_request_keeps_its_connection_alive(deploy, tiny_llama):
+    reply = client.call_endpoint(deploy(tiny_llama, "--json").json["endpoint"], {}, stream=True)
+    with reply:
+        connection = reply.raw.connection.sock
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == client.KEEP_ALIVE_SECONDS
 
 
 def test_canary_is_tested_itself_and_then_promoted(deploy, vertex, tiny_llama):
