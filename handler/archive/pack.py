@@ -73,7 +73,8 @@ def pack(
                     f"--thin needs gs:// URIs or Hub ids, and {source.uri} is local; `marula push` it first"
                 )
             check_source(source)
-    packed = PackedSettings(**places.model_dump(), **_serving_settings(settings, sources))
+    models = {folder: source.without_included() for folder, source in sources.items()}
+    packed = PackedSettings(**places.model_dump(), **_serving_settings(settings, models))
     fetcher = settings.fetcher()
     local = {} if thin else {folder: _fetched(sources[folder], fetcher) for folder in inside.values()}
     size = sum(source.size for source in local.values())

@@ -55,6 +55,9 @@ class Source(ABC):
         other.skipped = sorted({*self.files, *self.skipped}.difference(names))
         return other
 
+    def without_included(self) -> Self:
+        return self.only(self.files.keys() - self.included)
+
     def _sizes(self, names: list[str]) -> dict[str, int]:
         """Those of files that were skipped."""
         return {}

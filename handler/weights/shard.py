@@ -49,7 +49,7 @@ def plan_model(
 
     Without a size, as for an adapter, each set of weights becomes one file.
     """
-    model = source.only(source.files.keys() - source.included)
+    model = source.without_included()
     check_source(model)
     sets = weight_sets(model)
     replaced = {name for each in sets for name in (each.name, *each.files)}
