@@ -1,4 +1,4 @@
-"""The long trials: mixed load, ten times capacity and every fault, on a tiny model. See scripts/trials."""
+"""The long trials: mixed load, ten times capacity, every fault and every limit, on tiny models."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 
 from tests import conftest, tiny  # noqa: F401 (conftest keeps every client on this machine)
-from tests.server import fault_trial, load_trial, paced
+from tests.server import fault_trial, limit_trial, load_trial, paced
 from tests.servers import serve
 
 MAX_BATCH, MAX_QUEUE = 32, 96
@@ -61,11 +61,12 @@ def main():
     parser.add_argument("--requests", type=int, default=10_000, help="in the mixed load (default: 10000)")
     parser.add_argument("--clients", type=int, default=64, help="in the mixed load (default: 64)")
     parser.add_argument("--backend", choices=["torchserve", "embedded"], help="default: both")
-    parser.add_argument("--only", choices=["load", "faults"])
+    parser.add_argument("--only", choices=["load", "faults", "limits"])
+    parser.add_argument("--model", choices=limit_trial.CASES, help="for the limits (default: all)")
     options = parser.parse_args()
     # The overload opens more sockets than a shell allows by default.
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    held = True
+    held, kinds = True, [options.model] if options.model else limit_trial.CASES
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ["MARULA_CACHE_DIR"] = str(folder / "cache")
@@ -76,6 +77,7 @@ def main():
             trials = {
                 "load": load_trials(backend, model, adapters, cases, options.requests, options.clients),
                 "faults": fault_trials(backend, paced.environment(folder, model), adapters["one"]),
+                "limits": limit_trial.sweep(backend, folder / backend, kinds),
             }
             for kind in [options.only] if options.only else trials:
                 for name, figures in trials[kind]:
