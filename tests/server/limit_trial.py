@@ -80,8 +80,14 @@ def text_cases():
     yield "shared schema", [with_schema(properties(400), MAX_INSTANCES, 1)]
     yield "schemas", [predict([{"prompt": "a", "json_schema": {"const": n}} for n in range(1500)], **ONE)]
     yield "schema size", [with_schema({"enum": [f"v{n * 7919}" for n in range(19_000)]}, 56)]
-    yield "references", [with_schema(chain(MAX_LINKED_SUBSCHEMAS // 3 - 1, lambda to: {"properties": {"a": to}}))]
-    yield "references in lists", [with_schema(chain(MAX_LINKED_SUBSCHEMAS // 2 - 1, lambda to: {"items": to}))]
+    yield (
+        "references",
+        [with_schema(chain(MAX_LINKED_SUBSCHEMAS // 3 - 1, lambda to: {"properties": {"a": to}}))],
+    )
+    yield (
+        "references in lists",
+        [with_schema(chain(MAX_LINKED_SUBSCHEMAS // 2 - 1, lambda to: {"items": to}))],
+    )
 
 
 def seq2seq_cases():
@@ -109,7 +115,7 @@ def sweep(backend, folder, kinds):
     (folder / "root").mkdir(parents=True)
     makers = {
         "text": lambda place: tiny.causal_lm(place, max_position_embeddings=CONTEXT),
-        "seq2seq": tiny_seq2seq.seq2seq,
+        "seq2seq": tiny_seq2seq.seq2seq_lm,
         "classifier": tiny_classifiers.classifier,
         "image": tiny_diffusion.stable_diffusion,
     }
