@@ -34,6 +34,9 @@ def read_body(raw: bytes) -> Json:
         raise TooLarge(f"the body holds more than {MAX_BRACKETS} opening brackets; send it in parts")
     try:
         text, numbers = raw.decode(json.detect_encoding(raw)), _Numbers()
+        # The parser holds the GIL for as long as it reads strings. A named string has four quotes.
+        if text.count('"') - text.count('\\"') > 4 * MAX_VALUES:
+            raise TooLarge(_TOO_MANY)
         body = json.loads(
             text, parse_int=numbers.integer, parse_float=numbers.real, parse_constant=_refuse_constant
         )

@@ -19,6 +19,8 @@ from .schemas import MAX_SCHEMA_BYTES, enforceable
 # A compiled grammar takes 100 to 300 times the memory of its text. This is the text of all that are in use.
 MAX_LIVE_BYTES = 4 * 2**20
 _LEAST_BYTES = 2048
+# Each optional property that may come next is four items of the parser. A mask takes 5 ms for this many.
+_MOST_ITEMS = 4100
 # How many stay compiled after their last request.
 _KEPT = 8
 # llguidance's recursion overflows a usual stack, which kills the process. Unused stack costs no memory.
@@ -78,7 +80,8 @@ class SchemaCompiler:
         return _GrammarMask(grammar)
 
     def _matcher(self, grammar: str) -> Any:
-        matcher = self._llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
+        limits = self._llguidance.LLParserLimits(max_items_in_row=_MOST_ITEMS)
+        matcher = self._llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         # The first mask is the slowest, and copies inherit its work.
         matcher.compute_bitmask()
         return matcher
