@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
 
 from ..descriptions import reference_class
 from ..errors import MarulaError, UsageError
@@ -13,6 +15,19 @@ from ..tasks.base import ModelSpec
 from .references.base import Reference
 from .report import Check
 from .trial import Trial
+
+# By how much the drift must grow without the adapter to prove it applied, or shrink to prove it lost.
+_APPLIED_FACTOR, _LOST_FACTOR = 1.25, 2
+# Below this, drifts differ by rounding alone.
+_DRIFT_FLOOR = 1e-5
+
+
+@dataclass(frozen=True)
+class Files:
+    """A model's files, with those of the adapter that is applied to it."""
+
+    spec: ModelSpec
+    adapter: Path | None
 
 
 @dataclass(frozen=True)
@@ -25,9 +40,13 @@ class Asked:
     predictions: list[Json]
 
 
-def ask(trial: Trial, spec: ModelSpec, name: str, given: list[Json]) -> Asked | Check:
-    subject = f"answers of {name}"
-    reference: Reference = reference_class(trial.served["task"])(spec, spec.adapters.get(name), trial.served)
+def ask(trial: Trial, name: str, source: Files, packed: Files, given: list[Json]) -> Asked | Check:
+    subject, kind = f"answers of {name}", reference_class(trial.served["task"])
+    reference: Reference = kind(source.spec, source.adapter, trial.served)
+
+    def predict(instances: list[Json]) -> list[Json]:
+        return trial.predict([instance | {"adapter": name} for instance in instances])
+
     if unknown := [field for instance in given for field in instance if field not in reference.fields]:
         raise UsageError(f"verify cannot compare the field {unknown[0]!r}; use {', '.join(reference.fields)}")
     try:
@@ -36,12 +55,25 @@ def ask(trial: Trial, spec: ModelSpec, name: str, given: list[Json]) -> Asked | 
     except MarulaError as error:
         return Check("failed", subject, str(error))
     try:
-        predictions = trial.predict([instance | {"adapter": name} for instance in instances])
+        predictions = predict(instances)
+        with _library_errors():
+            ours, theirs = (
+                kind(packed.spec, packed.adapter, trial.served).conventions(),
+                reference.conventions(),
+            )
+            fault = _difference(ours, theirs) or reference.probe(predict)
     except MarulaError as error:
         # A base cannot answer alone if it has no head, or if an adapter had to be merged into it.
-        by_design = name == BASE_MODEL and spec.adapters and "instances[0].adapter:" in str(error)
+        by_design = name == BASE_MODEL and packed.spec.adapters and "instances[0].adapter:" in str(error)
         return Check("note" if by_design else "failed", subject, str(error))
-    return Asked(subject, reference, instances, predictions)
+    return Check("failed", subject, fault) if fault else Asked(subject, reference, instances, predictions)
+
+
+def _difference(packed: Json, source: Json) -> str | None:
+    for name in packed | source:
+        if (ours := packed.get(name)) != (theirs := source.get(name)):
+            return f"its {name}: {ours!r:.200}, where the source has {theirs!r:.200}"
+    return None
 
 
 def judge(asked: Asked, mode: str | None, tolerance: float | None) -> Check:
@@ -50,6 +82,9 @@ def judge(asked: Asked, mode: str | None, tolerance: float | None) -> Check:
     try:
         with _library_errors():
             comparisons = list(map(reference.compare, asked.instances, asked.predictions))
+            without = None
+            if reference.adapter and reference.drop_adapter():
+                without = list(map(reference.compare, asked.instances, asked.predictions))
     except MarulaError as error:
         return Check("failed", asked.subject, str(error))
     for number, comparison in enumerate(comparisons, 1):
@@ -62,19 +97,30 @@ def judge(asked: Asked, mode: str | None, tolerance: float | None) -> Check:
         tolerance = max(reference.tolerances.get(label, widest) for label in labels)
     drift = max(each.drift for each in comparisons)
     agreement = sum(each.agreeing for each in comparisons) / sum(each.choices for each in comparisons)
-    return Check(
-        "ok" if drift <= tolerance else "failed",
-        asked.subject,
+    figures = {"prompts": len(comparisons), "agreement": agreement, "drift": drift, "tolerance": tolerance}
+    detail = (
         f"{len(comparisons)} prompts, {agreement:.1%} agreement, drift {drift:.2g} {reference.unit} "
-        f"(tolerance for {' '.join(labels)}: {tolerance:g})",
-        {"prompts": len(comparisons), "agreement": agreement, "drift": drift, "tolerance": tolerance},
+        f"(tolerance for {' '.join(labels)}: {tolerance:g})"
     )
+    faults, doubts = [], list(reference.doubts)
+    if without is not None:
+        # A mild adapter changes less than the tolerance, so the base must explain the answers worse.
+        near, far = (fmean(each.drift for each in run) + _DRIFT_FLOOR for run in (comparisons, without))
+        if near > _LOST_FACTOR * far:
+            faults.append("it answers more as the source does without the adapter")
+        elif far < _APPLIED_FACTOR * near and drift <= tolerance:
+            doubts.append("nothing shows that the adapter is applied: without it, the source answers alike")
+    if faults or drift > tolerance:
+        return Check("failed", asked.subject, "; ".join([detail, *faults, *doubts]), figures)
+    return Check("unchecked" if doubts else "ok", asked.subject, "; ".join([detail, *doubts]), figures)
 
 
 @contextmanager
 def _library_errors() -> Iterator[None]:
     try:
         yield
+    except MarulaError:
+        raise
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         raise MarulaError(f"the reference cannot run the source: {type(error).__name__}: {reason}") from error

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..descriptions import reference_class
 from ..errors import MarulaError, ModelError, UsageError
 from ..messages import Json
-from ..settings import BASE_MODEL, Settings, load_settings
+from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings, load_settings
 from ..storage import FolderSource, locks
 from ..storage.progress import abridge, format_size
 from ..storage.publish import disk_errors, remove
@@ -21,7 +21,7 @@ from ..weights.checks import check_complete
 from ..weights.facts import read_facts
 from ..weights.sets import weight_sets
 from ..weights.sources import Sources, name_base, resolve_sources
-from .answers import Asked, ask, judge
+from .answers import Asked, Files, ask, judge
 from .integrity import check_hashes, check_serving_files, differences
 from .layout import is_archive
 from .manifest import Manifest, read_manifest
@@ -67,7 +67,7 @@ class Verification:
                 return
             sources = _folders(packed)
             for name, origin, check in self._sources(manifest, packed):
-                sources[name] = origin
+                sources |= {name: origin} if origin else {}
                 yield check
             yield from self._answers(scratch / "staged", environ, packed, sources)
 
@@ -84,14 +84,24 @@ class Verification:
             mar.unpack(scratch / "archive")
             return scratch / "archive", mar.manifest
 
-    def _sources(self, manifest: Manifest, packed: Sources) -> Iterator[tuple[str, Path, Check]]:
-        """The folder to compare the base and each adapter with. Out of reach, it is the archive's own."""
+    def _sources(self, manifest: Manifest, packed: Sources) -> Iterator[tuple[str, Path | None, Check]]:
+        """The folder to compare the base and each adapter with. Out of reach, it is the archive's own.
+
+        A default adapter that is given for an archive without one is taken to be merged into its weights.
+        """
         named = name_base(self.settings) if self.settings.model else self.settings
         given = ({BASE_MODEL: named.model} if named.model else {}) | named.named_adapters
         recorded = {BASE_MODEL: manifest.source.model} | manifest.source.named_adapters
-        if strangers := given.keys() - _folders(packed).keys():
-            raise UsageError(f"the archive has no adapter named {min(strangers)!r}; see `marula inspect`")
-        fetcher = self.settings.fetcher()
+        fetcher, merged = self.settings.fetcher(), None
+        for name, uri in (recorded | given).items():
+            if name in _folders(packed):
+                continue
+            if name == DEFAULT_ADAPTER and name not in recorded:
+                merged = uri
+                detail = f"the archive has no default adapter, so {uri} must be merged into its weights"
+                yield name, fetcher.model(str(uri)), Check("note", f"source of {name}", detail)
+            else:
+                yield name, None, Check("failed", f"source of {name}", f"the archive lacks the adapter {uri}")
         pinned = replace(fetcher, pins=manifest.source.pins)
         for name, own in _folders(packed).items():
             subject = f"source of {name}"
@@ -108,13 +118,15 @@ class Verification:
                 yield name, own, Check("unchecked", subject, f"out of reach ({error}). {consequence}")
                 continue
             source = FolderSource(origin)
-            if origin != own and (different := differences(FolderSource(own), source)):
+            different = differences(FolderSource(own), source) if origin != own else []
+            if merged and name == BASE_MODEL and name in given and not different and not _is_pickled(source):
+                yield name, origin, Check("failed", subject, f"it is {uri} itself, with no adapter merged")
+            elif different:
                 # What the user names may be the model before it was merged, cast or quantized.
                 detail = f"{uri} differs in {abridge(different)}"
                 yield name, origin, Check("note" if name in given else "failed", subject, detail)
             else:
-                pickled = any(each.pickled for each in weight_sets(source))
-                same = "config and tokenizer" if pickled else "tensors, config and tokenizer"
+                same = "config and tokenizer" if _is_pickled(source) else "tensors, config and tokenizer"
                 yield name, origin, Check("ok", subject, f"the same {same} as {uri}")
 
     def _answers(
@@ -141,7 +153,12 @@ class Verification:
                 yield Check("unchecked", "answers", f"no package registers a reference for {served['task']}")
                 return
             spec = _reference_spec(packed.settings, served, sources)
-            outcomes = [ask(trial, spec, name, self.instances) for name in sources]
+            own = replace(spec, folder=packed.model, adapters=packed.adapters)
+            merged = None if DEFAULT_ADAPTER in packed.adapters else sources.get(DEFAULT_ADAPTER)
+            outcomes = []
+            for name in _folders(packed):
+                source = Files(spec, merged if name == BASE_MODEL else sources[name])
+                outcomes.append(ask(trial, name, source, Files(own, own.adapters.get(name)), self.instances))
         del trial
         mode = packed.settings.quantization or read_facts(FolderSource(packed.model)).quantization
         while outcomes:
@@ -164,6 +181,10 @@ def _scratch(root: Path) -> Iterator[Path]:
             stack.enter_context(locks.locked(folder))
         stack.callback(remove, folder)
         yield folder
+
+
+def _is_pickled(source: FolderSource) -> bool:
+    return any(each.pickled for each in weight_sets(source))
 
 
 def _folders(sources: Sources) -> dict[str, Path]:

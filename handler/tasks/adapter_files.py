@@ -1,4 +1,4 @@
-"""What an adapter's folder may bring besides its tensors. Serving, export and verify all read it here."""
+"""What an adapter's folder may bring besides its tensors. Serving and export read it here."""
 
 import copy
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from ..models.files import explained, load_generation_config
 from ..text.generation_defaults import stop_tokens
+from ..weights.configs import read_config
 from .base import ModelSpec
 from .loading import load_tokenizer
 
@@ -28,6 +29,9 @@ def with_template_in(folder: Path, tokenizer: Any) -> Any:
         tokenizer = copy.copy(tokenizer)
         with explained(str(template)):
             tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
+    elif text := read_config(folder / "chat_template.json").get("chat_template"):
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = text
     return tokenizer
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import zipfile
 
-from tests.folders import safetensors, write
+from tests.folders import marula, safetensors, write
 
 CONFIG = b'{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}'
 
@@ -47,3 +47,12 @@ def altered(mar, target, files=None, compression=zipfile.ZIP_STORED, **settings)
 def leaves_a_mark(path):
     """Python code that shows whether it ever ran."""
     return f"open({str(path)!r}, 'w').close()\n".encode()
+
+
+def pack(folder, *arguments):
+    assert marula("pack", *arguments, "-o", folder / "packed.mar") == 0
+    return folder / "packed.mar"
+
+
+def having(checks, status):
+    return {subject for subject, check in checks.items() if check["status"] == status}

@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import shutil
@@ -10,35 +9,11 @@ from safetensors.torch import load, save
 
 from marula.descriptions import TaskDescription
 from tests import tiny, tiny_classifiers, tiny_diffusion, tiny_seq2seq
-from tests.archive.support import altered, entries, leaves_a_mark, stub_model
+from tests.archive.support import altered, entries, having, leaves_a_mark, pack, stub_model
 from tests.folders import marula
 
 QUANTIZED = Path(__file__).parents[1] / "quantization" / "fixtures"
 LORA = "adapters/default/adapter_model.safetensors"
-
-
-@pytest.fixture
-def verify(capsys, monkeypatch):
-    """Gives the exit code, and each check by its subject."""
-    # A full collection before each reference takes longer than these models do.
-    monkeypatch.setattr(gc, "collect", lambda: 0)
-
-    def run(mar, *flags, backend="embedded"):
-        capsys.readouterr()
-        code = marula("verify", mar, "--json", "--backend", backend, *flags)
-        report = json.loads(capsys.readouterr().out)
-        return code, {check["subject"]: check for check in report["checks"]}
-
-    return run
-
-
-def pack(folder, *arguments):
-    assert marula("pack", *arguments, "-o", folder / "packed.mar") == 0
-    return folder / "packed.mar"
-
-
-def having(checks, status):
-    return {subject for subject, check in checks.items() if check["status"] == status}
 
 
 def nudged(content, by):
@@ -76,7 +51,7 @@ def test_a_sound_archive_passes_on_torchserve_and_its_code_does_not_run(
     assert (code, having(checks, "ok")) == (0, set(checks))
     for name in ("base", "one", "two"):
         figures = checks[f"answers of {name}"]["figures"]
-        assert (figures["prompts"], figures["agreement"]) == (4, 1)
+        assert (figures["prompts"], figures["agreement"]) == (6, 1)
     assert not (tmp_path / "ran").exists()
     assert not os.listdir(Path(os.environ["MARULA_CACHE_DIR"]) / "verify")
 

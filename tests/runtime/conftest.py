@@ -1,5 +1,3 @@
-import json
-import shutil
 from typing import ClassVar
 
 import pytest
@@ -91,18 +89,6 @@ def start(monkeypatch, tmp_path):
     yield start
     for runtime in started:
         runtime.close()
-
-
-@pytest.fixture
-def save_adapter():
-    def save_adapter(folder, note, **config):
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | config))
-        (folder / "adapter_model.safetensors").write_text(note)
-        return str(folder)
-
-    return save_adapter
 
 
 @pytest.fixture

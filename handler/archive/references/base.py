@@ -1,7 +1,7 @@
 """What a reference must provide. Other packages register theirs under `marula.references`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -35,6 +35,8 @@ class Reference(ABC):
     def __init__(self, spec: ModelSpec, adapter: Path | None, served: Json) -> None:
         """`served` is how the server describes itself."""
         self.spec, self.adapter, self.served = spec, adapter, served
+        # Why agreeing with this reference may prove nothing, such as tensors that it did not read.
+        self.doubts: list[str] = []
 
     @abstractmethod
     def samples(self) -> list[Json]:
@@ -44,5 +46,20 @@ class Reference(ABC):
         """Add the options that make the answer repeatable and comparable."""
         return instance
 
+    def conventions(self) -> Json:
+        """What the files fix for clients and a few answers may not show, by its name in a message.
+
+        The archive's files must give the same as the source's. It must not load the weights.
+        """
+        return {}
+
+    def probe(self, predict: Callable[[list[Json]], list[Json]]) -> str | None:
+        """How the running server departs from the conventions, if it does. It must not load the weights."""
+        return None
+
     @abstractmethod
     def compare(self, instance: Json, prediction: Json) -> Comparison: ...
+
+    def drop_adapter(self) -> bool:
+        """Make later comparisons go without the adapter, or return False if that cannot be done."""
+        return False

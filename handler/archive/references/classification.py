@@ -6,7 +6,6 @@ import torch
 
 from ...descriptions import TEXT_CLASSIFICATION
 from ...messages import Json
-from ...models.files import load_config
 from ...weights.configs import CONFIG, read_config
 from .base import Comparison
 from .plain import SAMPLE_TEXTS, TransformersReference
@@ -26,7 +25,7 @@ class ClassificationReference(TransformersReference):
 
     def load_base(self, **options: Any) -> Any:
         rows = self.saved_rows(r"(classifier|score|classification_head|logits_proj)(\.out_proj)?")
-        if rows not in (None, load_config(self.spec).num_labels):
+        if rows not in (None, self.files.config.num_labels):
             options |= {"num_labels": rows, "problem_type": None, "ignore_mismatched_sizes": True}
         return super().load_base(**options)
 
@@ -43,6 +42,9 @@ class ClassificationReference(TransformersReference):
         if len(served) != len(logits) or (len(set(names)) == len(names) and list(served) != names):
             return Comparison(0, 0, fault="its labels are not the source's")
         problem_type = beside.get("problem_type") or self.model.config.problem_type
+        if self.adapter and not beside and len(logits) == 1:
+            # transformers trains a single output as a regression.
+            problem_type = problem_type or "regression"
         drift = _drift(torch.tensor(list(served.values())), logits, problem_type)
         return Comparison(drift, int(prediction["index"] == logits.argmax()))
 

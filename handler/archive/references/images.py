@@ -14,6 +14,7 @@ from ...messages import Json
 from ...storage import FolderSource, selection
 from ...weights.configs import ADAPTER_CONFIG, CONFIG, read_config
 from .base import Comparison, Reference
+from .with_peft import apply_adapter, switch_off_adapter
 
 diffusers = import_extra("diffusers", "diffusers", "text-to-image")
 
@@ -46,6 +47,12 @@ class ImageReference(Reference):
         apart = np.abs(np.asarray(own, dtype=int) - np.asarray(served, dtype=int))
         return Comparison(float(apart.mean()), int((apart <= _CLOSE).sum()), apart.size)
 
+    def drop_adapter(self) -> bool:
+        switch_off_adapter(
+            each for each in self._pipeline.components.values() if isinstance(each, torch.nn.Module)
+        )
+        return True
+
     @cached_property
     def _pipeline(self) -> Any:
         spec = self.spec
@@ -61,7 +68,7 @@ class ImageReference(Reference):
         if self.served["scheduler"] == "DPMSolverMultistepScheduler":
             pipeline.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
         if self.adapter:
-            _apply_lora(pipeline, self.adapter)
+            self.doubts += _apply_lora(pipeline, self.adapter)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline.to(spec.device)
 
@@ -79,18 +86,14 @@ class ImageReference(Reference):
         return {}
 
 
-def _apply_lora(pipeline: Any, folder: Path) -> None:
+def _apply_lora(pipeline: Any, folder: Path) -> list[str]:
     """diffusers would load a folder in PEFT's layout as one that does nothing, so PEFT loads those."""
-    from peft import PeftModel
-
     denoiser = "unet" if hasattr(pipeline, "unet") else "transformer"
     parts = {config.parent.name: config.parent for config in folder.glob(f"*/{ADAPTER_CONFIG}")}
     if (folder / ADAPTER_CONFIG).is_file():
         parts = {denoiser: folder}
-    for part, place in parts.items():
-        # This changes the pipeline's own module.
-        PeftModel.from_pretrained(getattr(pipeline, part), place).eval()
     if not parts:
         pipeline.load_lora_weights(
             folder, weight_name=next(filter(selection.is_weights, FolderSource(folder).files))
         )
+    return [doubt for part, place in parts.items() for doubt in apply_adapter(getattr(pipeline, part), place)]

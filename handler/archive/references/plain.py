@@ -1,25 +1,32 @@
 """Loads a source model with transformers and PEFT, and none of Marula's engine, kernels or LoRA code."""
 
+import copy
 import re
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from ...descriptions import TaskDescription
+from ...messages import Json
 from ...models.classes import model_class
-from ...models.files import load_config, weight_options
 from ...quantization.base import choose_mode, stored_config
 from ...quantization.bnb import BitsAndBytesMode
 from ...quantization.dequantize import load_dequantized
-from ...tasks.adapter_files import adapter_tokenizer
-from ...tasks.loading import load_tokenizer
+from ...storage import FolderSource, selection
+from ...storage.progress import abridge
 from ...weights.configs import CONFIG
+from ...weights.formats import stored_tensor_names
 from .base import Reference
+from .files import SourceFiles
+from .with_peft import apply_adapter, switch_off_adapter
 
 SAMPLE_TEXTS = (
     "The capital of France is",
     "I expected very little, and it turned out to be the best film of the year.",
     "Order 4,096 was 3 days late:\n  naïve café staff said “sorry” — twice!",
 )
+# Inside a model, these hold nothing that its answers depend on.
+_SPARE_TENSORS = re.compile(r"\b(pooler|position_ids|token_type_ids|inv_freq|masked_bias|attn\.bias)\b")
 
 
 class TransformersReference(Reference):
@@ -38,27 +45,32 @@ class TransformersReference(Reference):
     }
 
     @cached_property
-    def base_tokenizer(self) -> Any:
-        return load_tokenizer(self.spec.folder, self.spec)
+    def files(self) -> SourceFiles:
+        return SourceFiles(self.spec.folder, self.adapter, self.spec.settings.trust_remote_code)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
-        base = self.base_tokenizer
-        return adapter_tokenizer(self.adapter, base, self.spec) if self.adapter else base
+        return self.files.tokenizer
+
+    def conventions(self) -> Json:
+        return {"tokens of a prompt": [self.tokenizer(text)["input_ids"] for text in SAMPLE_TEXTS]}
 
     @cached_property
     def model(self) -> Any:
         model = self.load_base()
         if self.adapter is None:
             return model
-        from peft import PeftModel
-
         # PEFT leaves it to its caller to grow the vocabulary.
         table = model.get_input_embeddings()
         name = next((name for name, module in model.named_modules() if module is table), "")
-        if rows := self.saved_rows(re.escape(name) + r"(\.base_layer)?"):
+        if rows := self.saved_rows(name.rpartition(".")[2] + r"(\.base_layer)?"):
             model.resize_token_embeddings(rows, mean_resizing=False)
-        return PeftModel.from_pretrained(model, self.adapter).eval()
+        self.doubts += apply_adapter(model, self.adapter)
+        return model
+
+    def drop_adapter(self) -> bool:
+        switch_off_adapter([self.model])
+        return True
 
     def saved_rows(self, module: str) -> int | None:
         """The rows of the weight that the adapter saved whole for the module with this pattern."""
@@ -70,18 +82,32 @@ class TransformersReference(Reference):
         )
 
     def load_base(self, **options: Any) -> Any:
-        spec = self.spec
-        options |= weight_options(spec.folder) | {
+        spec, config = self.spec, copy.deepcopy(self.files.config)
+        source = FolderSource(spec.folder)
+        tensors = stored_tensor_names(source)
+        if any("_orig_mod." in name for name in tensors):
+            # It was saved while torch.compile had it wrapped.
+            options["key_mapping"] = {r"_orig_mod\.": ""}
+        names = [name for name in source.files if not name.startswith("adapter_")]
+        options |= {
+            "variant": next(filter(None, map(selection.variant_of, names)), None),
             "device_map": "auto" if spec.device.type == "cuda" else spec.device,
             "trust_remote_code": spec.settings.trust_remote_code,
             # No adapter is in there, so one that lies beside the weights is not applied twice.
             "adapter_kwargs": {"subfolder": CONFIG},
         }
-        config = load_config(spec)
-        auto_class = model_class(self.description, config)
+        read = partial(self._read, model_class(self.description, config, tensors))
         wanted = spec.settings.quantization if spec.settings.quantization in ("8bit", "4bit") else None
         mode = choose_mode(wanted, stored_config(config), spec.dtype)
         if isinstance(mode, BitsAndBytesMode):
-            load = partial(auto_class.from_pretrained, spec.folder, dtype=spec.dtype, **options)
-            return mode.load_model(load, config).eval()
-        return load_dequantized(auto_class, spec.folder, spec.dtype, **options)
+            return mode.load_model(partial(read, spec.folder, dtype=spec.dtype, **options), config).eval()
+        return load_dequantized(SimpleNamespace(from_pretrained=read), spec.folder, spec.dtype, **options)
+
+    def _read(self, auto_class: Any, *arguments: Any, **options: Any) -> Any:
+        model, report = auto_class.from_pretrained(*arguments, output_loading_info=True, **options)
+        # The head of the pretraining task lies outside the modules of a classifier.
+        tops = {name for each in (model, model.base_model) for name, _ in each.named_children()}
+        inside = [name for name in report["unexpected_keys"] if name.partition(".")[0] in tops]
+        if unread := sorted(name for name in inside if not _SPARE_TENSORS.search(name)):
+            self.doubts.append(f"transformers leaves tensors unread: {abridge(unread, 4)}")
+        return model

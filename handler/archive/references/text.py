@@ -1,5 +1,6 @@
 """Text is compared by making `generate` follow the served tokens, so a near-tie cannot derail the rest."""
 
+import copy
 import re
 import statistics
 from abc import abstractmethod
@@ -7,20 +8,26 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import LogitsProcessorList
 
 from ...descriptions import SEQ2SEQ, TEXT_GENERATION
-from ...errors import BadRequest
 from ...messages import Json
-from ...models.files import load_config, load_generation_config
-from ...tasks.adapter_files import adapter_generation_config
-from ...tasks.seq2seq.languages import Languages
 from .base import Comparison
+from .generation import Predict, generation_defaults, probe_sampling, probe_stop_tokens
 from .plain import SAMPLE_TEXTS, TransformersReference
 
 _TOKENS = 16
 _TOP_TOKENS = 5
-_CHAT = [{"role": "user", "content": "Name three fruits."}]
+_SYSTEM, _ASKED = (
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Name three fruits."},
+)
+_EARLIER = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Good day."}]
+_CHATS = {
+    "a user's turn": [_ASKED],
+    "a chat with a system turn": [_SYSTEM, _ASKED],
+    "a chat with earlier turns": [*_EARLIER, _ASKED],
+}
 
 
 class _Follower:
@@ -49,11 +56,16 @@ class _TextReference(TransformersReference):
 
     def load_base(self, **options: Any) -> Any:
         model = super().load_base(**options)
-        if self.adapter:
-            model.generation_config = adapter_generation_config(
-                self.adapter, self.tokenizer, model.generation_config, self.base_tokenizer
-            )
+        model.generation_config = copy.copy(self.files.generation_config)
+        model.generation_config.eos_token_id = model.generation_config.eos_token_id or None
         return model
+
+    def conventions(self) -> Json:
+        config = self.files.generation_config
+        return super().conventions() | {"stop tokens": config.eos_token_id} | generation_defaults(config)
+
+    def probe(self, predict: Predict) -> str | None:
+        return probe_sampling(predict, self.complete(self.samples()[0]), self.files.generation_config)
 
     def complete(self, instance: Json) -> Json:
         return {"max_tokens": _TOKENS} | instance | {"temperature": 0, "logprobs": _TOP_TOKENS}
@@ -84,9 +96,7 @@ class _TextReference(TransformersReference):
         return Comparison(statistics.fmean(drifts), follower.shortfalls.count(0), len(tokens), fault)
 
     def _generate(self, prompt: list[int], follower: _Follower, most: int, options: Json) -> Any:
-        config = self.model.generation_config
         ids = torch.tensor([prompt], device=self.model.device)
-        ends = self.tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
         return self.model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
@@ -95,7 +105,6 @@ class _TextReference(TransformersReference):
             do_sample=False,
             num_beams=1,
             num_return_sequences=1,
-            eos_token_id=ends,
             tokenizer=self.tokenizer,
             output_logits=True,
             return_dict_in_generate=True,
@@ -106,6 +115,8 @@ class _TextReference(TransformersReference):
         """Spaces and halves of characters depend on the text around, and what stops an answer is left out."""
         own = self.tokenizer.decode(tokens, skip_special_tokens=True)
         own, served = (re.sub(r"[\s\ufffd]", "", text) for text in (own, prediction["text"]))
+        if "reasoning_content" in prediction:
+            return served in own
         return own.startswith(served) if prediction["finish_reason"] == "stop" else own == served
 
 
@@ -114,14 +125,38 @@ class TextGenerationReference(_TextReference):
     fields = ("prompt", "messages", "max_tokens")
 
     def samples(self) -> list[Json]:
-        chats: list[Json] = [{"messages": _CHAT}] if self.tokenizer.chat_template else []
+        chats: list[Json] = [{"messages": chat} for chat in _CHATS.values() if self.files.render(chat)]
         return [*({"prompt": text} for text in SAMPLE_TEXTS), *chats]
+
+    def conventions(self) -> Json:
+        found = super().conventions() | {"stop tokens of a chat": self.files.chat_stop_tokens}
+        for name, chat in _CHATS.items():
+            text = self.files.render(chat)
+            found[f"prompt for {name}"] = text
+            found[f"tokens for {name}"] = text and self.tokenizer.encode(text, add_special_tokens=False)
+        return found
 
     def encode(self, instance: Json) -> tuple[list[int], Json]:
         if "messages" not in instance:
             return self.tokenizer(instance["prompt"])["input_ids"], {}
-        chat = self.tokenizer.apply_chat_template(instance["messages"], add_generation_prompt=True)
-        return chat["input_ids"], {}
+        files = self.files
+        if (text := files.render(instance["messages"])) is None:
+            raise ValueError("its chat template refuses these messages")
+        stops: Json = {"eos_token_id": files.chat_stop_tokens or None}
+        if files.turn_end and files.turn_end not in self.tokenizer.get_added_vocab():
+            listed = files.generation_config.stop_strings or []
+            stops["stop_strings"] = [files.turn_end, *([listed] if isinstance(listed, str) else listed)]
+        return self.tokenizer.encode(text, add_special_tokens=False), stops
+
+    def probe(self, predict: Predict) -> str | None:
+        if (fault := super().probe(predict)) or "logit_bias" not in self.served["options"]:
+            return fault
+        files, vocabulary = self.files, self.files.config.get_text_config().vocab_size
+        vocabulary = max(vocabulary, len(self.tokenizer)) if self.adapter else vocabulary
+        stops = [({"prompt": SAMPLE_TEXTS[0]}, files.generation_config.eos_token_id)]
+        stops += [(sample, files.chat_stop_tokens) for sample in self.samples() if "messages" in sample][:1]
+        forced = [(asked, token) for asked, tokens in stops for token in tokens[:16] if token < vocabulary]
+        return probe_stop_tokens(predict, forced)
 
 
 class Seq2SeqReference(_TextReference):
@@ -129,27 +164,44 @@ class Seq2SeqReference(_TextReference):
     fields = ("prompt", "max_tokens", "source_lang", "target_lang")
 
     def samples(self) -> list[Json]:
-        target = {}
-        try:
-            self.encode({"prompt": "a"})
-        except BadRequest:
-            target = {"target_lang": self._languages.names[0]}
+        lacks_target = self._own_language and not self._config_has_target and not self.tokenizer.tgt_lang
+        target = {"target_lang": self._own_language} if lacks_target else {}
         return [{"prompt": text} | target for text in SAMPLE_TEXTS]
 
     def complete(self, instance: Json) -> Json:
         return super().complete(instance) | {"num_beams": 1}
 
     def encode(self, instance: Json) -> tuple[list[int], Json]:
-        source = self._languages.source(
-            instance["prompt"], instance.get("source_lang"), instance.get("target_lang")
-        )
-        return source.tokens, source.generation
+        """Languages are set as each family's model card shows."""
+        tokenizer, prompt, target = self.tokenizer, instance["prompt"], instance.get("target_lang")
+        if not self._own_language:
+            tags = [self._known(f"<2{target}>", f">>{target}<<")] if target else []
+            return tokenizer(" ".join([*tags, prompt]))["input_ids"], {}
+        source = instance.get("source_lang") or self._own_language
+        self._known(source, f"__{source}__")
+        tokenizer.src_lang = source
+        if not (target := target or (None if self._config_has_target else tokenizer.tgt_lang)):
+            return tokenizer(prompt)["input_ids"], {}
+        token = tokenizer.convert_tokens_to_ids(self._known(target, f"__{target}__"))
+        return tokenizer(prompt)["input_ids"], {self._target_setting: token}
+
+    def _known(self, *spellings: str) -> str:
+        for each in spellings:
+            if self.tokenizer.convert_tokens_to_ids(each) not in (None, self.tokenizer.unk_token_id):
+                return each
+        raise ValueError(f"its tokenizer has no language {spellings[0]}; spell it as the model does")
 
     @cached_property
-    def _languages(self) -> Languages:
-        """Read from the files, because it is needed while the server still holds the memory."""
-        configs = map(load_generation_config, filter(None, (self.adapter, self.spec.folder)))
-        config = next(filter(None, configs), None) or GenerationConfig.from_model_config(
-            load_config(self.spec)
-        )
-        return Languages(self.tokenizer, config)
+    def _own_language(self) -> str | None:
+        """The default source language, in the families that mark one."""
+        return getattr(self.tokenizer, "src_lang", None)
+
+    @property
+    def _target_setting(self) -> str:
+        first_mbart = type(self.tokenizer).__name__ == "MBartTokenizer"
+        return "decoder_start_token_id" if first_mbart else "forced_bos_token_id"
+
+    @property
+    def _config_has_target(self) -> bool:
+        usual = (None, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.pad_token_id)
+        return getattr(self.files.generation_config, self._target_setting) not in usual
