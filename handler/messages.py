@@ -1,11 +1,34 @@
-"""What hosts and the runtime say to each other. Everything in an instance or a result is plain JSON."""
+"""What hosts and the runtime say to each other. Instances and results are JSON."""
 
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from .errors import MarulaError
 
 Json = dict[str, Any]
+
+
+class LazyJson(ABC):
+    """An array in a result or a reply that writes its own JSON, because its objects would be too many."""
+
+    @abstractmethod
+    def pieces(self) -> Iterable[bytes]:
+        """Each element's JSON, in ASCII."""
+
+    @abstractmethod
+    def size(self) -> int:
+        """About how many bytes they have."""
+
+
+def without_lazy(fields: Json) -> Json:
+    """A delta or a result with plain lists in it."""
+    return {
+        name: list(map(json.loads, value.pieces())) if isinstance(value, LazyJson) else value
+        for name, value in fields.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
+from .body import LazyArrays
 
 DONE = "[DONE]"
 
@@ -79,10 +80,19 @@ class Info(Codec):
         return self._served
 
 
+class TypedEvent(dict[str, Any]):
+    """A chunk whose `type` is also the name of its server-sent event."""
+
+
 def server_sent_events(chunks: Iterable[Json | str]) -> bytes:
-    # In ASCII, because some clients also split lines at Unicode's other line breaks.
-    lines = [
-        chunk.encode() if isinstance(chunk, str) else to_json(chunk, ensure_ascii=True, inf_nan_mode="null")
-        for chunk in chunks
-    ]
-    return b"".join([b"data: %b\n\n" % line for line in lines])
+    arrays, lines = LazyArrays(), []
+    for chunk in chunks:
+        if isinstance(chunk, TypedEvent):
+            lines.append(b"event: %b\n" % chunk["type"].encode())
+        if isinstance(chunk, str):
+            data = chunk.encode()
+        else:
+            # In ASCII, because some clients also split lines at Unicode's other line breaks.
+            data = to_json(chunk, ensure_ascii=True, inf_nan_mode="null", fallback=arrays.placeholder)
+        lines.append(b"data: %b\n\n" % data)
+    return arrays.fill(b"".join(lines))

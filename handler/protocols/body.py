@@ -1,12 +1,14 @@
 """Reads a request's bytes as JSON, and holds the limits on what goes in and out."""
 
+import io
 import json
 import math
 import re
+import secrets
 from typing import Any, NoReturn
 
 from ..errors import BadRequest, TooLarge
-from ..messages import Json
+from ..messages import Json, LazyJson
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_REPLY_BYTES = 128 * 2**20
@@ -18,6 +20,7 @@ MAX_VALUES = 200_000
 _TOO_DEEP = f"the body is nested more than {MAX_NESTING} levels deep"
 _TOO_MANY = f"the body holds more than {MAX_VALUES} JSON values; send it in parts"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_PLACEHOLDER = secrets.token_hex(16)
 
 
 def check_body_size(size: int) -> None:
@@ -55,10 +58,41 @@ def read_body(raw: bytes) -> Json:
     return body
 
 
-def write_body(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode(
-        errors="replace"
+class LazyArrays(list[LazyJson]):
+    """Lets a JSON encoder pass over the lazy arrays in a value, and then puts them into what it wrote."""
+
+    def placeholder(self, value: Any) -> str:
+        if not isinstance(value, LazyJson):
+            raise TypeError(f"a {type(value).__name__} is not JSON")
+        self.append(value)
+        return _PLACEHOLDER
+
+    def fill(self, written: bytes) -> bytes:
+        if not self:
+            return written
+        first, *rest = written.split(f'"{_PLACEHOLDER}"'.encode())
+        whole = io.BytesIO()
+        whole.write(first)
+        for array, after in zip(self, rest, strict=True):
+            whole.writelines((b"[", b",".join(array.pieces()), b"]", after))
+        return whole.getvalue()
+
+
+def _outline(value: Any, arrays: LazyArrays) -> bytes:
+    text = json.dumps(
+        value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=arrays.placeholder
     )
+    return text.encode(errors="replace")
+
+
+def write_body(value: Any) -> bytes:
+    arrays = LazyArrays()
+    return arrays.fill(_outline(value, arrays))
+
+
+def body_size(value: Any) -> int:
+    arrays = LazyArrays()
+    return len(_outline(value, arrays)) + sum(array.size() for array in arrays)
 
 
 class _Numbers:

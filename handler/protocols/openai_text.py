@@ -1,20 +1,24 @@
 """OpenAI's completions and chat completions."""
 
+import itertools
+import math
 import uuid
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import to_json
 
 from ..errors import BadRequest
-from ..messages import Event, Json
+from ..messages import Event, Json, LazyJson
+from ..text.logprobs import Logprobs, Style
 from .base import DONE, Call
-from .openai_base import Body, OpenAiCodec, without_nulls
+from .openai_base import Body, OpenAiCodec
 
 # The task cuts `max_length` to the model's context.
-_WHOLE_CONTEXT = 2**31 - 1
+WHOLE_CONTEXT = 2**31 - 1
 
 
 class _Closed(BaseModel):
@@ -48,19 +52,20 @@ class _StreamOptions(_Closed):
 class _TextBody(Body):
     stream: bool = False
     stream_options: _StreamOptions | None = None
+    # These ask nothing of the answer.
+    metadata: Json = Field({})
+    prompt_cache_key: str = ""
     response_format: _ResponseFormat = _ResponseFormat(type="text")
 
 
 class _CompletionBody(_TextBody):
-    prompt: list[str] = Field(min_length=1)
+    prompt: list[Any] = Field(min_length=1)
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _listed(cls, prompt: Any) -> Any:
-        prompts = prompt if isinstance(prompt, list) else [prompt]
-        if not all(isinstance(each, str) for each in prompts):
-            raise ValueError("give a string or a list of strings; token ids are not supported")
-        return prompts
+        several = isinstance(prompt, list) and all(isinstance(each, str | list) for each in prompt)
+        return prompt if several else [prompt]
 
 
 class _ChatBody(_TextBody):
@@ -75,13 +80,15 @@ class _Text(OpenAiCodec):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def begin(self, fields: _TextBody, inputs: list[Json], options: Json) -> None:
+    def begin(self, fields: _TextBody, inputs: list[Json], options: Json, call: Call) -> None:
         if fields.stream_options and not fields.stream:
             raise BadRequest("it needs stream to be true", "stream_options")
         if named := fields.response_format.json_schema:
             options["json_schema"] = named.content
         elif fields.response_format.type == "json_object":
             options["json_schema"] = {"type": "object"}
+        if "usage_details" in call.served["options"]:
+            options["usage_details"] = True
         self.stream = fields.stream
         self._usage_chunk = bool(fields.stream_options and fields.stream_options.include_usage)
         self._head = {
@@ -121,20 +128,45 @@ class _Text(OpenAiCodec):
     def _usage(self, results: list[Json]) -> Json:
         read = sum(result["prompt_tokens"] for result in results[:: self.choices])
         written = sum(result["completion_tokens"] for result in results)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        cached = sum(result.get("cached_tokens", 0) for result in results[:: self.choices])
+        reasoned = sum(result.get("reasoning_tokens", 0) for result in results)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoned},
+        }
+
+
+class _TopByText(LazyJson):
+    def __init__(self, logprobs: Logprobs) -> None:
+        self._logprobs = logprobs
+
+    def size(self) -> int:
+        return self._logprobs.size() // 2
+
+    def pieces(self) -> Iterable[bytes]:
+        for texts, values in self._logprobs.scored_texts():
+            top = dict(zip(texts[1:], values[1:], strict=True))
+            if len(top) < len(texts) - 1:
+                # Tokens that are part of a character all read alike. The likeliest wins, or the chosen one.
+                top |= zip(texts[:0:-1], values[:0:-1], strict=True)
+            top[texts[0]] = values[0]
+            yield b"null" if math.isnan(values[0]) else to_json(top, ensure_ascii=True, inf_nan_mode="null")
 
 
 class Completions(_Text):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
     idle_values: ClassVar = {"best_of": (1,), "echo": (False,), "logit_bias": ({},), "suffix": ("",)}
-    sources: ClassVar = {"json_schema": "response_format"}
+    sources: ClassVar = {"json_schema": "response_format", "tokenize": "tokenize"}
 
     def __init__(self, body: Json, call: Call) -> None:
         fields, options = self.read(_CompletionBody, body, call, needs="completions")
         if "max_length" not in options:
             options.setdefault("max_tokens", 16)
-        self.begin(fields, [{"prompt": prompt} for prompt in fields.prompt], options)
+        self.begin(fields, [{"prompt": prompt} for prompt in fields.prompt], options, call)
         self._written: Counter[int] = Counter()
 
     @classmethod
@@ -143,23 +175,30 @@ class Completions(_Text):
         return "instances" not in body and "prompt" in body and "model" in body
 
     def content(self, index: int, piece: Json) -> Json:
-        if not (entries := piece.get("logprobs")):
+        scored = [piece[name] for name in ("prompt_logprobs", "logprobs") if name in piece]
+        if not scored:
             return {"text": piece["text"], "logprobs": None}
-        offsets = []
-        for entry in entries:
-            offsets.append(len(self.instances[index]["prompt"]) + self._written[index])
-            self._written[index] += len(entry["token"])
-        logprobs = {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            # Tokens that are part of a character all read alike. The chosen one wins, then the likeliest.
-            "top_logprobs": [
-                {each["token"]: each["logprob"] for each in (*entry["top"], *reversed(entry["top"]), entry)}
-                for entry in entries
-            ],
+        logprobs: Logprobs = sum(scored[1:], scored[0])
+        instance = self.instances[index]
+        start = 0 if instance.get("echo") or isinstance(instance["prompt"], list) else len(instance["prompt"])
+        texts, values = logprobs.chosen()
+        *offsets, end = itertools.accumulate(map(len, texts), initial=start + self._written[index])
+        self._written[index] = end - start
+        listed = {
+            "tokens": texts,
+            "token_logprobs": [value if math.isfinite(value) else None for value in values],
+            "top_logprobs": _TopByText(logprobs),
             "text_offset": offsets,
         }
-        return {"text": piece["text"], "logprobs": logprobs}
+        return {"text": piece["text"], "logprobs": listed}
+
+
+def _with_bytes(_: int, text: str) -> Json:
+    # A token that is only part of a character has lost its bytes in decoding.
+    return {"token": text, "bytes": None if "\ufffd" in text else list(text.encode())}
+
+
+_CHAT_STYLE = Style(_with_bytes, "top_logprobs")
 
 
 class Chat(_Text):
@@ -167,63 +206,38 @@ class Chat(_Text):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     idle_values: ClassVar = {
-        "logit_bias": ({},),
-        "metadata": ({},),
         "modalities": (["text"],),
-        "parallel_tool_calls": (False, True),
         "service_tier": ("auto", "default"),
         "store": (False,),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
     }
-    sources: ClassVar = {"json_schema": "response_format", "logprobs": "top_logprobs"}
+    sources: ClassVar = {"json_schema": "response_format", "logprobs": "top_logprobs", "tokenize": "tokenize"}
 
     def __init__(self, body: Json, call: Call) -> None:
         fields, options = self.read(_ChatBody, body, call, needs="chat")
         if (limit := fields.max_completion_tokens) and options.setdefault("max_tokens", limit) != limit:
             raise BadRequest("give either this or max_completion_tokens", "max_tokens")
-        options.setdefault("max_length", _WHOLE_CONTEXT)
+        options.setdefault("max_length", WHOLE_CONTEXT)
         if fields.logprobs:
             options["logprobs"] = fields.top_logprobs
         elif fields.top_logprobs:
             raise BadRequest("it needs logprobs to be true", "top_logprobs")
-        messages = [_message(message, number) for number, message in enumerate(fields.messages)]
-        self.begin(fields, [{"messages": messages}], options)
-        self._begun: set[int] = set()
+        self.begin(fields, [{"messages": fields.messages}], options, call)
+        # For each choice that has begun, how many calls it has made.
+        self._calls: dict[int, int] = {}
 
     @classmethod
     def recognises(cls, body: Json, call: Call) -> bool:
         return "instances" not in body and "messages" in body
 
     def content(self, index: int, piece: Json) -> Json:
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        entries = [
-            _token(entry) | {"top_logprobs": list(map(_token, entry["top"]))}
-            for entry in piece.get("logprobs") or ()
-        ]
-        return {
-            "delta" if self.stream else "message": role | {"content": piece["text"]},
-            "logprobs": {"content": entries} if entries else None,
-        }
-
-
-def _message(message: Json, number: int) -> Json:
-    """Clients send an earlier reply back with its empty fields, and their own reading of it."""
-    message = {
-        name: value for name, value in without_nulls(message).items() if value != [] and name != "parsed"
-    }
-    if isinstance(parts := message.get("content"), list):
-        texts = [isinstance(part, dict) and part.get("type") == "text" and part.get("text") for part in parts]
-        if not all(isinstance(text, str) for text in texts):
-            raise BadRequest("only parts of the type text are supported", f"messages.{number}.content")
-        message["content"] = "\n".join(map(str, texts))
-    if "tool_calls" in message:
-        raise BadRequest("tools are not supported", f"messages.{number}.tool_calls")
-    return message
-
-
-def _token(entry: Json) -> Json:
-    # A token that is only part of a character has lost its bytes in decoding.
-    encoded = None if "\ufffd" in entry["token"] else list(entry["token"].encode())
-    return {"token": entry["token"], "logprob": entry["logprob"], "bytes": encoded}
+        message: Json = {} if index in self._calls else {"role": "assistant"}
+        earlier, calls = self._calls.get(index, 0), piece.get("tool_calls", [])
+        self._calls[index] = earlier + len(calls)
+        message["content"] = piece["text"] or (None if calls else "")
+        if reasoning := piece.get("reasoning_content"):
+            message["reasoning_content"] = reasoning
+        if calls:
+            numbered = [call | {"index": number} for number, call in enumerate(calls, earlier)]
+            message["tool_calls"] = numbered if self.stream else calls
+        logprobs = {"content": piece["logprobs"].styled(_CHAT_STYLE)} if "logprobs" in piece else None
+        return {"delta" if self.stream else "message": message, "logprobs": logprobs}

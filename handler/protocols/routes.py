@@ -8,9 +8,11 @@ from .garden import Garden
 from .openai_base import Models
 from .openai_images import Images
 from .openai_instances import ChatInstances, MarkedChat
+from .openai_responses import Responses
 from .openai_text import Chat, Completions
 from .predict import Predict
 from .tgi import Tgi
+from .tokenize import Tokenize
 
 
 class Route(NamedTuple):
@@ -30,6 +32,8 @@ ROUTES: dict[str, Route] = {
     "/v1/models": Route("GET", Models),
     "/v1/completions": Route("POST", Completions),
     "/v1/chat/completions": Route("POST", Chat),
+    "/v1/responses": Route("POST", Responses),
+    "/tokenize": Route("POST", Tokenize),
     "/v1/images/generations": Route("POST", Images),
 }
 
@@ -39,6 +43,7 @@ PREDICT_FORMATS: list[type[Codec]] = [
     Chat,
     Images,
     Completions,
+    Responses,
     ChatInstances,
     Tgi,
     Garden,

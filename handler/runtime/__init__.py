@@ -12,7 +12,7 @@ from ..adapters.root import AdapterRoot
 from ..descriptions import TASKS
 from ..errors import BadRequest, MarulaError, ModelError, Unavailable
 from ..failures import explain, is_out_of_memory
-from ..messages import Event, Json, Request
+from ..messages import Event, Json, Request, without_lazy
 from ..models.servable import check_spec
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
 from ..storage.progress import format_size
@@ -152,7 +152,8 @@ class Runtime:
                 for event in self.step():
                     if event.error:
                         raise event.error
-                    yield event
+                    delta, result = (part and without_lazy(part) for part in (event.delta, event.result))
+                    yield Event(event.request_id, event.index, delta, result)
         finally:
             self.abort(request.id)
 

@@ -1,17 +1,29 @@
 """The options of the tasks that write text."""
 
+import contextlib
 import hashlib
+import inspect
 import json
 import secrets
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+from transformers import PreTrainedTokenizerBase
 
 from .base import Options
+from .chat_options import MAX_TOOLS, Message, NamedTool, Tool
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_LISTED_TOKENS = 1024
+# Passed on to transformers, these would be its options, and not variables of the template.
+_RESERVED_VARIABLES = {
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    *("messages", "conversations"),
+}
+_Token = Annotated[int, Field(ge=0)]
 
 
 class DecodingOptions(Options):
@@ -51,20 +63,95 @@ class DecodingOptions(Options):
         return [] if stop is None else [stop] if isinstance(stop, str) else stop
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
-    name: str | None = None
-
-
 class TextGenerationOptions(DecodingOptions):
-    prompt: str | None = None
+    prompt: str | list[_Token] | None = None
     messages: list[Message] | None = Field(None, min_length=1)
+    # 0 is for `echo`.
+    max_tokens: int | None = Field(None, ge=0)
     # A cap on prompt and answer together, cut to the context. `max_tokens` wins over it.
     max_length: int | None = Field(None, ge=1)
+    min_tokens: int = Field(0, ge=0)
     json_schema: dict[str, Any] | None = None
+    stop_token_ids: list[_Token] = Field([], max_length=MAX_LISTED_TOKENS)
+    logit_bias: dict[_Token, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=MAX_LISTED_TOKENS
+    )
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    echo: bool = False
+    # Give the prompt's tokens, and no answer.
+    tokenize: bool = False
+    # Also count cached and reasoning tokens. The first makes equal requests get different results.
+    usage_details: bool = False
+
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def named_tool(self) -> str | None:
+        return self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def continued_text(self) -> str | None:
+        """The text of the last message, if the answer goes on with it."""
+        if not (self.continue_final_message and self.messages):
+            return None
+        return "".join(part.text for part in self.messages[-1].content)
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _text_or_tokens(cls, prompt: Any, validate: Callable[[Any], Any]) -> Any:
+        if not (isinstance(prompt, list) and {str, bool} & set(map(type, prompt))):
+            with contextlib.suppress(ValueError):
+                return validate(prompt)
+        raise ValueError("give a string, or a list of token ids")
+
+    @field_validator("tools")
+    @classmethod
+    def _distinct(cls, tools: list[Tool]) -> list[Tool]:
+        if len({tool.function.name for tool in tools}) < len(tools):
+            raise ValueError("two of them have the same name")
+        return tools
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _among_the_tools(cls, given: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        try:
+            choice = validate(given)
+        except ValueError:
+            raise ValueError('give "auto", "none", "required" or a function by its name') from None
+        names = [tool.function.name for tool in info.data.get("tools", ())]
+        if choice == "required" and not names:
+            raise ValueError("it needs tools")
+        if isinstance(choice, NamedTool) and choice.function.name not in names:
+            raise ValueError("it names a function that is not among the tools")
+        return choice
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        if reserved := sorted(variables.keys() & _RESERVED_VARIABLES):
+            raise ValueError(f"{reserved[0]} cannot be set here")
+        return variables
+
+    @field_validator(
+        "tools", "reasoning_effort", "chat_template_kwargs", "continue_final_message", "echo", mode="after"
+    )
+    @classmethod
+    def _suits_the_input(cls, value: Any, info: ValidationInfo) -> Any:
+        needed = "prompt" if info.field_name == "echo" else "messages"
+        if value and info.data.get(needed, True) is None:
+            raise ValueError(f"it goes only with {needed}")
+        return value
 
     @model_validator(mode="after")
     def _one_input(self) -> Self:

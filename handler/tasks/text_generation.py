@@ -24,6 +24,9 @@ from .loading import load_tokenizer
 class _Work:
     sequence: Sequence
     answer: Answer
+    # The prompt's text, while it is still to be put before the answer.
+    echo: str | None = None
+    usage_details: bool = False
 
 
 class TextGeneration(Task):
@@ -43,6 +46,7 @@ class TextGeneration(Task):
         self._bank = AdapterBank(model, loaded.merged)
         self.engine = build_engine(model, self._bank, spec.settings, self.capacity, loaded.quantization)
         self._jobs: dict[Sequence, Job] = {}
+        self._answered: dict[Job, Json] = {}
         # A cap on the whole length fits any context, where `max_tokens` might not.
         length = len(tokenizer.encode(self.warm_up_instance["prompt"])) + 8
         vars(self)["warm_up_instance"] = self.warm_up_instance | {"max_length": length}
@@ -59,32 +63,54 @@ class TextGeneration(Task):
         }
         return self.engine.stats() | counts
 
-    def prepare(self, options: TextGenerationOptions) -> _Work:
+    def prepare(self, options: TextGenerationOptions) -> _Work | Json:
+        """The work, or the result itself where the model is not needed."""
         prompting = self._promptings[options.adapter]
-        defaults = prompting.defaults
-        tokens = prompting.encode(options, self.engine.context_length)
+        defaults, tokenizer = prompting.defaults, prompting.tokenizer
+        prompt = prompting.encode(options, self.engine.context_length)
+        tokens = prompt.tokens
+        if options.tokenize:
+            return {"tokens": tokens}
         max_tokens = self._max_tokens(options, defaults, len(tokens))
+        _check_controls(options, max_tokens, prompting.output_size)
         processors = defaults.processors(tokens, len(tokens), max_tokens)
-        if options.json_schema is not None:
+        if grammar := prompting.grammar(options, prompt):
             if options.ignore_eos:
                 raise BadRequest("an answer that follows a schema must be able to end", "ignore_eos")
-            processors.append(prompting.schemas.compile(options.json_schema))
-        adapter = None if options.adapter is None else self._bank[options.adapter]
-        sampling = replace(defaults.sampling(options, processors), vocabulary=prompting.output_size)
+            processors.append(grammar)
+        ends = prompting.turn_ends if options.messages or grammar else defaults.stop_tokens
+        spelled_ends = prompting.template.end_strings if options.messages and not options.ignore_eos else []
         answer = Answer(
-            prompting.tokenizer,
+            tokenizer,
             len(tokens),
             max_tokens,
-            () if options.ignore_eos else defaults.stop_tokens,
-            defaults.stop_strings(options),
-            context=() if options.messages else tokens,
+            [*options.stop_token_ids, *(() if options.ignore_eos else ends)],
+            defaults.stop_strings(options) + spelled_ends,
+            context=tokens if options.prompt is not None or options.continue_final_message else (),
+            parser=prompting.parser(options, prompt),
+            skip_special_tokens=options.skip_special_tokens,
+            min_tokens=options.min_tokens,
         )
+        sampling = replace(
+            defaults.sampling(options, processors),
+            vocabulary=prompting.output_size,
+            logit_bias=options.logit_bias,
+            min_tokens=options.min_tokens,
+            stop_tokens=answer.stop_tokens,
+        )
+        adapter = None if options.adapter is None else self._bank[options.adapter]
         salt = options.salt(self._spec.settings.prefix_caching)
-        return _Work(Sequence(tokens, max_tokens, sampling, adapter, cache_salt=salt), answer)
+        sequence = Sequence(tokens, max(max_tokens, 1), sampling, adapter, cache_salt=salt)
+        echo = None
+        if options.echo:
+            echo = options.prompt if isinstance(options.prompt, str) else tokenizer.decode(tokens)
+            if options.logprobs is not None:
+                raise BadRequest("the prompt's tokens cannot be scored", "echo")
+        return _Work(sequence, answer, echo, options.usage_details)
 
     def _max_tokens(self, options: TextGenerationOptions, defaults: GenerationDefaults, prompt: int) -> int:
         context = self.engine.context_length
-        if options.max_tokens:
+        if options.max_tokens is not None:
             if prompt + options.max_tokens > context:
                 reason = (
                     f"{prompt} prompt tokens and {options.max_tokens} more exceed the context of {context}"
@@ -99,21 +125,35 @@ class TextGeneration(Task):
         return min(wanted, context) - prompt
 
     def add(self, job: Job) -> None:
+        if not isinstance(job.work, _Work):
+            self._answered[job] = job.work
+            return
         self._jobs[job.work.sequence] = job
         self._prompt_tokens += job.work.sequence.prompt_length
         self.engine.add(job.work.sequence)
 
     def remove(self, job: Job) -> None:
-        if self._jobs.pop(job.work.sequence, None):
+        if not isinstance(job.work, _Work):
+            self._answered.pop(job, None)
+        elif self._jobs.pop(job.work.sequence, None):
             self.engine.remove(job.work.sequence)
 
     def step(self) -> list[Event]:
+        if self._answered:
+            answered, self._answered = self._answered, {}
+            return [job.event(result=result) for job, result in answered.items()]
         events = []
         for sequence, choices in self.engine.step():
             job = self._jobs[sequence]
-            answer: Answer = job.work.answer
-            before = answer.completion_tokens
+            work: _Work = job.work
+            answer, before = work.answer, work.answer.completion_tokens
+            if work.echo is not None and choices:
+                answer.echo(work.echo, sequence.tokens[: sequence.prompt_length], None)
+                work.echo = None
             if event := answer.extend(job, choices):
+                if event.result and work.usage_details:
+                    event.result["cached_tokens"] = getattr(sequence, "cached_tokens", 0)
+                    event.result["reasoning_tokens"] = answer.reasoning_tokens()
                 events.append(event)
             self._completion_tokens += answer.completion_tokens - before
             if answer.finished:
@@ -143,3 +183,15 @@ class TextGeneration(Task):
         if config is not defaults.config:
             defaults = GenerationDefaults(config, tokenizer, self._spec.device, num_beams=1)
         return Prompting(tokenizer, defaults, base.input_size, base.output_size)
+
+
+def _check_controls(options: TextGenerationOptions, max_tokens: int, vocabulary: int) -> None:
+    if not max_tokens and not options.echo:
+        raise BadRequest("it can be 0 only with echo", "max_tokens")
+    if options.min_tokens > max_tokens:
+        raise BadRequest(
+            f"it is {options.min_tokens}, and the answer has room for {max_tokens}", "min_tokens"
+        )
+    for field in ("logit_bias", "stop_token_ids"):
+        if (token := max(getattr(options, field), default=0)) >= vocabulary:
+            raise BadRequest(f"it names token {token}, and the model knows only {vocabulary}", field)

@@ -19,10 +19,28 @@ def _cleans_up(tokenizer: Any) -> bool:
     return " ." not in tokenizer.decode(tokenizer.encode("a .", add_special_tokens=False))
 
 
-class Detokenizer:
-    """`context` is the tokens that the text continues: they decide whether it starts with a space."""
+@functools.lru_cache(maxsize=64)
+def special_tokens(tokenizer: Any) -> dict[str, int]:
+    return {added.content: token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
 
-    def __init__(self, tokenizer: Any, context: Sequence[int] = ()) -> None:
+
+@functools.lru_cache(maxsize=64)
+def _hidden(tokenizer: Any, kept: frozenset[str]) -> frozenset[int] | None:
+    """The special tokens that are left out of the text, or None if all are."""
+    special = special_tokens(tokenizer)
+    return None if kept.isdisjoint(special) else frozenset(special[text] for text in special.keys() - kept)
+
+
+class Detokenizer:
+    """`context` is the tokens that the text continues: they decide whether it starts with a space.
+
+    Of the special tokens, only those in `kept` appear in the text.
+    """
+
+    def __init__(
+        self, tokenizer: Any, context: Sequence[int] = (), kept: frozenset[str] = frozenset()
+    ) -> None:
+        self._hidden = _hidden(tokenizer, kept) if kept else None
         self._cleans_up = _cleans_up(tokenizer)
         # Where transformers adds nothing to the Rust decoder, going round it saves most of the time.
         adds_nothing = type(tokenizer)._decode is TokenizersBackend._decode and not self._cleans_up
@@ -37,7 +55,9 @@ class Detokenizer:
         self._held: list[int] = []
 
     def _decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True) if tokens else ""
+        if self._hidden:
+            tokens = [token for token in tokens if token not in self._hidden]
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=self._hidden is None) if tokens else ""
         return text
 
     def peek(self, tokens: list[int]) -> str:

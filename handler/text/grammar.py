@@ -61,6 +61,10 @@ class SchemaCompiler:
         """Each schema in it must be `%json` and what `enforceable` gives. `<[7]>` is the special token 7."""
         return self._mask(lark, partial(self._llguidance.LLMatcher.grammar_from_lark, lark), field)
 
+    def is_special(self, token: int) -> bool:
+        """Whether a grammar must name this token by its id, because no text matches it."""
+        return bool(self._vocabulary.is_special_token(token))
+
     def _mask(self, source: str, convert: Callable[[], str], field: str) -> Processor:
         with self._lock:
             if (grammar := self._live.get(source)) is None:

@@ -2,18 +2,29 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jinja2
-
+from ..engine.sampling import Processor
 from ..errors import BadRequest
+from ..messages import Json
+from .answer_grammar import AnswerGrammar
+from .chat_format import ChatFormat
+from .chat_template import ChatTemplate
 from .generation_defaults import GenerationDefaults
 from .grammar import SchemaCompiler
+from .response_parser import AnswerParser
 
 if TYPE_CHECKING:
-    from ..tasks.generation_options import Message, TextGenerationOptions
+    from ..tasks.generation_options import TextGenerationOptions
 
+MAX_COUNTED_TOKENS = 2**18
 _USUAL_CHARACTERS_PER_TOKEN = 8
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    # Empty for a prompt that came as tokens.
+    text: str = ""
 
 
 @dataclass
@@ -25,41 +36,131 @@ class Prompting:
     output_size: int
 
     @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    @cached_property
+    def format(self) -> ChatFormat:
+        return ChatFormat(self.template)
+
+    @cached_property
+    def turn_ends(self) -> frozenset[int]:
+        """A chat's stop tokens. A fine-tune's configs often still name only the end token of its base."""
+        return self.defaults.stop_tokens | {
+            token for token in self.format.end_tokens if token < self.output_size
+        }
+
+    @cached_property
     def schemas(self) -> SchemaCompiler:
-        return SchemaCompiler(self.tokenizer, self.output_size, self.defaults.stop_tokens)
+        return SchemaCompiler(self.tokenizer, self.output_size, self.turn_ends)
 
-    def encode(self, options: "TextGenerationOptions", context_length: int) -> list[int]:
+    @cached_property
+    def _grammar_tokens(self) -> dict[str, int]:
+        added = self.format.added_tokens.items()
+        return {text: token for text, token in added if text.strip() and self.schemas.is_special(token)}
+
+    def encode(self, options: "TextGenerationOptions", context_length: int) -> Prompt:
         field = "messages" if options.messages else "prompt"
-        text = self._render(options.messages) if options.messages else options.prompt or ""
         limit = f"the context is {context_length} tokens, with at least one for the answer"
-        # Tokenizing megabytes takes seconds, and the start of such a text is enough to refuse it.
-        size = context_length * _USUAL_CHARACTERS_PER_TOKEN
-        while size < len(text):
-            if (count := len(self.tokenizer.encode(text[:size], verbose=False))) > 1.25 * context_length:
-                raise BadRequest(f"it has {count} tokens in its first {size} characters, but {limit}", field)
-            size *= 2
-        # A chat template writes its own BOS token.
-        tokens: list[int] = self.tokenizer.encode(
-            text, add_special_tokens=not options.messages, verbose=False
-        )
-        if not tokens:
+        if options.tokenize:
+            # Clients count tokens to learn whether a text fits.
+            context_length = max(context_length, MAX_COUNTED_TOKENS)
+            limit = f"only fewer than {context_length} are counted"
+        if isinstance(options.prompt, list):
+            prompt = Prompt(list(options.prompt))
+        else:
+            text = self._render(options) if options.messages else options.prompt or ""
+            # Tokenizing megabytes takes seconds, and the start of such a text is enough to refuse it.
+            size = context_length * _USUAL_CHARACTERS_PER_TOKEN
+            while size < len(text):
+                if (count := len(self.tokenizer.encode(text[:size], verbose=False))) > 1.25 * context_length:
+                    raise BadRequest(
+                        f"it has {count} tokens in its first {size} characters, but {limit}", field
+                    )
+                size *= 2
+            prompt = Prompt(self._tokenize(text, options), text)
+        if not (prompt.tokens or options.tokenize):
             raise BadRequest("it is empty", field)
-        if len(tokens) >= context_length:
-            raise BadRequest(f"it has {len(tokens)} tokens, but {limit}", field)
-        if (token := max(tokens)) >= self.input_size:
+        if len(prompt.tokens) >= context_length:
+            raise BadRequest(f"it has {len(prompt.tokens)} tokens, but {limit}", field)
+        if (token := max(prompt.tokens, default=0)) >= self.input_size:
             raise BadRequest(f"it holds token {token}, and the model knows only {self.input_size}", field)
-        return tokens
+        return prompt
 
-    def _render(self, messages: "list[Message]") -> str:
-        template = self.tokenizer.chat_template
-        if not template:
-            raise BadRequest("this model has no chat template; send a prompt", "messages")
-        turns = [message.model_dump(exclude_none=True) for message in messages]
-        # "developer" is OpenAI's newer name for "system", and few templates know it.
-        if "developer" not in str(template):
-            turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+    def _tokenize(self, text: str, options: "TextGenerationOptions") -> list[int]:
+        if options.messages and getattr(self.tokenizer, "sanitize_control_tokens", False):
+            # Such a tokenizer keeps markers in the users' own text as text, which takes the template's help.
+            return list(self._render(options, tokenize=True))
+        # A chat template writes its own BOS token.
+        special = not options.messages if options.add_special_tokens is None else options.add_special_tokens
+        return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+    def _render(self, options: "TextGenerationOptions", tokenize: bool = False) -> Any:
+        variables: Json = {}
+        if effort := options.reasoning_effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return self.template.render(
+            [message.model_dump(exclude_none=True) for message in options.messages or ()],
+            self._tools(options),
+            add_generation_prompt=options.add_generation_prompt and not options.continue_final_message,
+            continue_final_message=options.continue_final_message,
+            tokenize=tokenize,
+            **variables | options.chat_template_kwargs,
+        )
+
+    def _tools(self, options: "TextGenerationOptions") -> list[Json]:
+        """The tools that the model is shown."""
+        if not options.tools or options.tool_choice == "none" or not self.template.prompt_with_tools:
+            return []
+        return [tool.for_template() for tool in options.tools]
+
+    def parser(self, options: "TextGenerationOptions", prompt: Prompt) -> AnswerParser | None:
+        if not options.messages:
+            return None
+        one_call = not options.parallel_tool_calls
+        return self.format.parser(prompt.text, self._tools(options), one_call, options.continued_text)
+
+    def grammar(self, options: "TextGenerationOptions", prompt: Prompt) -> Processor | None:
+        """What holds the answer to its schema, to a forced call, or to the schemas of strict tools."""
+        schema, forced = options.json_schema, options.forces_call
+        if forced and not self.template.prompt_with_tools:
+            raise BadRequest(
+                "a call cannot be forced: this model's chat template takes no tools", "tool_choice"
+            )
+        shown = self._tools(options)
+        strict = {tool.function.name for tool in options.tools if tool.function.strict} if shown else set()
+        syntax = self.format.tools.syntax if shown and self.format.tools else None
+        if (forced or strict) and not syntax:
+            reason = "Marula has no grammar for the format in which this model's chat template writes calls"
+            raise BadRequest(reason, "tool_choice" if forced else "tools")
+        if schema is None and not (forced or strict):
+            return None
+        thinking = self.format.thinking(prompt.text, options.continued_text) if options.messages else "closed"
+        if schema is not None and thinking == "closed" and not syntax:
+            return self.schemas.compile(schema)
+
+        def compiled(parameters: dict[str, Json]) -> Processor:
+            grammar = AnswerGrammar(self._grammar_tokens, self.format.reasoning)
+            answers = []
+            if not forced:
+                answers.append(grammar.text_answer() if schema is None else grammar.json_answer(schema))
+            if syntax:
+                many = (
+                    options.parallel_tool_calls and not options.named_tool and self.template.calls_a_turn != 1
+                )
+                answers.append(grammar.calls(syntax, parameters, many, not forced and schema is None))
+            return self.schemas.compile_lark(
+                grammar.lark(thinking, answers), "tools" if syntax else "json_schema"
+            )
+
+        functions = [tool["function"] for tool in shown]
+        parameters = {
+            f["name"]: f["parameters"] for f in functions if options.named_tool in (None, f["name"])
+        }
         try:
-            text: str = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
-            raise BadRequest(f"the model's chat template refuses them: {error}", "messages") from None
-        return text
+            return compiled(parameters)
+        except BadRequest:
+            if parameters.keys() <= strict:
+                raise
+        # Only a strict tool is promised its schema, so one that cannot be enforced is no reason to refuse.
+        return compiled({name: each if name in strict else {} for name, each in parameters.items()})

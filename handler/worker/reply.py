@@ -4,7 +4,7 @@ from ..errors import MarulaError, TooLarge
 from ..failures import explain
 from ..messages import Event, Json
 from ..protocols.base import Codec, server_sent_events
-from ..protocols.body import MAX_REPLY_BYTES, write_body
+from ..protocols.body import MAX_REPLY_BYTES, body_size, write_body
 from .frames import ResponseChunk
 
 
@@ -47,7 +47,7 @@ class Reply:
             return self._failure(explain(cause, "writing a reply"), [])
 
     def _keep(self, index: int, result: Json) -> None:
-        self._size += len(write_body(result))
+        self._size += body_size(result)
         if self._size > MAX_REPLY_BYTES:
             raise TooLarge(
                 f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB; ask for less at a time"
