@@ -13,12 +13,18 @@ from .body import MAX_INSTANCES, write_body
 from .predict import ASKER_FIELDS, MAX_REPEATED_BYTES
 
 MAX_CHOICES = 128
+# The model's name follows, and may hold slashes.
+MODEL_ROUTE = "/v1/models/"
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class UnknownModel(MarulaError):
     status = 404
     field = "model"
+
+    @classmethod
+    def named(cls, name: str, known: list[str]) -> "UnknownModel":
+        return cls(f"unknown model {name[:200]!r}; choose from: {', '.join(known)}")
 
 
 class Body(BaseModel):
@@ -95,7 +101,7 @@ class OpenAiCodec(Codec):
             return {"adapter": BASE_MODEL}
         if served["adapter_root"]:
             return {"adapter": self.model}
-        raise UnknownModel(f"unknown model {self.model[:200]!r}; choose from: {', '.join(names)}")
+        raise UnknownModel.named(self.model, names)
 
     def fan_out(self, inputs: list[Json], options: Json, seed: int | None) -> None:
         """Make `n` instances of each input. With a seed, each choice gets the next one."""
@@ -142,3 +148,16 @@ class Models(OpenAiCodec):
     def reply(self, results: list[Json]) -> Json:
         facts = {"object": "model", "created": self._STARTED, "owned_by": "marula"}
         return {"object": "list", "data": [{"id": name} | facts for name in self._names]}
+
+
+class Model(Models):
+    def __init__(self, body: Json, call: Call) -> None:
+        super().__init__(body, call)
+        name = call.route.removeprefix(MODEL_ROUTE)
+        if name not in (*self._names, BASE_MODEL):
+            raise UnknownModel.named(name, self._names)
+        self._names = [name]
+
+    def reply(self, results: list[Json]) -> Json:
+        entry: Json = super().reply(results)["data"][0]
+        return entry

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..messages import Json
 from .base import Call, Codec, Info
 from .garden import Garden
-from .openai_base import Models
+from .openai_base import MODEL_ROUTE, Model, Models
 from .openai_images import Images
 from .openai_instances import ChatInstances, MarkedChat
 from .openai_responses import Responses
@@ -51,16 +51,22 @@ PREDICT_FORMATS: list[type[Codec]] = [
 ]
 
 
+def _fixed(route: str) -> Route | None:
+    if route.startswith(MODEL_ROUTE) and not route.endswith(":predict"):
+        return Route("GET", Model)
+    return ROUTES.get(route)
+
+
 def format_of_route(route: str) -> type[Codec]:
     """The format that words an error when the body is not known."""
-    return ROUTES[route].codec if route in ROUTES else Predict
+    return fixed.codec if (fixed := _fixed(route)) else Predict
 
 
 def takes_body(route: str) -> bool:
-    return route not in ROUTES or ROUTES[route].method == "POST"
+    return not (fixed := _fixed(route)) or fixed.method == "POST"
 
 
 def format_of(body: Json, call: Call) -> type[Codec]:
-    if call.route in ROUTES:
-        return ROUTES[call.route].codec
+    if fixed := _fixed(call.route):
+        return fixed.codec
     return next(each for each in PREDICT_FORMATS if each.recognises(body, call))

@@ -19,6 +19,7 @@ from ..failures import explain
 from ..protocols.base import server_sent_events
 from ..protocols.body import write_body
 from ..protocols.garden import GARDEN_ROUTE
+from ..protocols.openai_base import MODEL_ROUTE
 from ..protocols.routes import PREDICT_ROUTE, ROUTES, format_of_route
 from ..settings import Settings
 from ..worker.frames import READ_SIZE, ResponseChunk
@@ -61,6 +62,7 @@ class Gateway:
             app.router.add_get(path, self._health)
         for path, route in ROUTES.items():
             app.router.add_route(route.method, path, functools.partial(self._relay, path))
+        app.router.add_get(MODEL_ROUTE + "{id:.+(?<!:predict)}", self._model)
         app.router.add_post(GARDEN_ROUTE, functools.partial(self._relay, GARDEN_ROUTE))
         predict_paths = (PREDICT_ROUTE, "/predictions/{name}", "/v1/models/{name}:predict")
         for path in filter(None, (*predict_paths, settings.predict_route)):
@@ -127,6 +129,9 @@ class Gateway:
         if self.open_requests >= self.backend.served["capacity"] + self._settings.max_queue:
             raise Overloaded("the queue is full; try again")
         return self.backend
+
+    async def _model(self, request: web.Request) -> web.StreamResponse:
+        return await self._relay(MODEL_ROUTE + request.match_info["id"], request)
 
     async def _relay(self, route: str, request: web.Request) -> web.StreamResponse:
         started = time.monotonic()

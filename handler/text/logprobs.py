@@ -6,7 +6,7 @@ A long answer with 20 alternatives a token would otherwise take ten times the me
 import functools
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import add
 from typing import Any
 
@@ -61,17 +61,17 @@ _vocabulary = functools.lru_cache(maxsize=16)(_Vocabulary)
 _ascii = functools.partial(to_json, ensure_ascii=True, inf_nan_mode="null")
 
 
-@dataclass
 class Logprobs(LazyJson):
     """For each position, its token and then its alternatives. A token with no score has NaN."""
 
-    vocabulary: _Vocabulary
-    style: Style = NATIVE
-    rows: list[tuple["array[int]", "array[float]"]] = field(default_factory=list)
+    def __init__(
+        self, vocabulary: _Vocabulary, style: Style, rows: "list[tuple[array[int], array[float]]]"
+    ) -> None:
+        self.vocabulary, self.style, self.rows = vocabulary, style, rows
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Logprobs":
-        return cls(_vocabulary(tokenizer))
+        return cls(_vocabulary(tokenizer), NATIVE, [])
 
     def append(self, token: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> None:
         tokens, values = zip((token, logprob), *top, strict=True)

@@ -17,6 +17,7 @@ MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 # The tokenizer adds the BOS token that the template writes.
 RENDERED = "[system] Be brief.\n[user] What is ripe?\n[assistant] "
 GREEDY = {"temperature": 0, "max_tokens": 8}
+TOOL = {"type": "function", "function": {"name": "pick"}}
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -69,6 +70,12 @@ def test_models_lists_the_model_and_its_adapters(client, tiny_llama):
     assert [model.id for model in client.models.list()] == [str(tiny_llama), "one", "two"]
 
 
+def test_a_model_is_found_by_its_name(client, tiny_llama):
+    assert [client.models.retrieve(model.id) for model in client.models.list()] == client.models.list().data
+    with pytest.raises(openai.NotFoundError, match="one, two"):
+        client.models.retrieve("gpt-4o")
+
+
 def test_completions_answer_as_transformers(either, tiny_llama):
     prompts = [PROMPT, RENDERED]
     reply = either.completions.create(model=str(tiny_llama), prompt=prompts, n=2, **GREEDY)
@@ -105,6 +112,8 @@ def test_streamed_chat_joins_to_the_plain_reply(either):
     *chunks, last = either.chat.completions.create(
         **request, stream=True, stream_options={"include_usage": True}
     )
+    # The second request finds the first one's prefix.
+    last.usage.prompt_tokens_details = plain.usage.prompt_tokens_details
     assert (last.choices, last.usage) == ([], plain.usage)
     assert len({chunk.id for chunk in chunks}) == 1
     for choice in plain.choices:
@@ -203,9 +212,18 @@ def test_what_asks_for_nothing_is_accepted(client, tiny_llama):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "pick"}}]}, "tools"),
-        ({"logit_bias": {"5": 10}}, "logit_bias"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [TOOL, TOOL]}, "tools"),
+        ({"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"logit_bias": {"5000": 10}}, "logit_bias"),
+        ({"stop_token_ids": [5000]}, "stop_token_ids"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"echo": True}, "echo"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"store": True}, "store"),
         ({"adapter": "one"}, "adapter"),
         ({"prompt": "Hello"}, "prompt"),
@@ -224,7 +242,10 @@ def test_what_asks_for_nothing_is_accepted(client, tiny_llama):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "word " * 600}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages.0.tool_calls"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]},
+            "messages.0.tool_calls.0.function",
+        ),
     ],
 )
 def test_chat_refuses_by_name(client, fields, param):
@@ -237,10 +258,12 @@ def test_chat_refuses_by_name(client, fields, param):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"echo": True}, "echo"),
         ({"best_of": 2}, "best_of"),
         ({"suffix": "."}, "suffix"),
-        ({"prompt": [1, 2]}, "prompt"),
+        ({"prompt": [1, 5000]}, "prompt"),
+        ({"prompt": [1, "2"]}, "prompt"),
+        ({"prompt": [-1]}, "prompt"),
+        ({"prompt": []}, "prompt"),
         ({"prompt": [PROMPT, "word " * 600], "n": 2}, "prompt.1"),
     ],
 )

@@ -45,18 +45,23 @@ class Languages:
     def names(self) -> list[str]:
         return sorted(self._codes or self._tags)
 
-    def source(self, prompt: str, source_lang: str | None, target_lang: str | None) -> EncoderInput:
+    def source(
+        self, prompt: str, source_lang: str | None, target_lang: str | None, limit: int | None = None
+    ) -> EncoderInput:
+        """With `limit`, the text is cut to leave so many tokens, the tokenizer's own marks included."""
         if self._codes:
-            return self._coded(prompt, source_lang, target_lang or self._default_target)
+            return self._coded(prompt, source_lang, target_lang or self._default_target, limit)
         if source_lang:
             raise BadRequest("this model takes no source language; leave it out", "source_lang")
         if target_lang and not self._tags:
             raise BadRequest("this model has no language codes; ask for it in the prompt", "target_lang")
         if target_lang:
             prompt = f"{self._tags[_known(target_lang, self._tags, 'target_lang')]} {prompt}"
-        return EncoderInput(self._tokenize(prompt))
+        return EncoderInput(self._tokenize(prompt, limit))
 
-    def _coded(self, prompt: str, source_lang: str | None, target_lang: str | None) -> EncoderInput:
+    def _coded(
+        self, prompt: str, source_lang: str | None, target_lang: str | None, limit: int | None
+    ) -> EncoderInput:
         generation = {}
         if target_lang:
             generation[self._setting] = self._codes[_known(target_lang, self._codes, "target_lang")]
@@ -64,16 +69,24 @@ class Languages:
             raise BadRequest(f"this model needs one, such as {self.names[0]}", "target_lang")
         code = _known(source_lang, self._codes, "source_lang") if source_lang else self._default_source
         if code == self._default_source:
-            return EncoderInput(self._tokenize(prompt), generation)
+            return EncoderInput(self._tokenize(prompt, limit), generation)
         # Put back, because an adapter that is loaded later reads its default from the same tokenizer.
         self.tokenizer.src_lang = code
         try:
-            return EncoderInput(self._tokenize(prompt), generation)
+            return EncoderInput(self._tokenize(prompt, limit), generation)
         finally:
             self.tokenizer.src_lang = self._default_source
 
-    def _tokenize(self, prompt: str) -> list[int]:
-        return list(self.tokenizer(prompt, truncation=False, verbose=False)["input_ids"])
+    def _tokenize(self, prompt: str, limit: int | None) -> list[int]:
+        encoded = self.tokenizer(prompt, truncation=False, return_special_tokens_mask=True, verbose=False)
+        tokens = list(encoded["input_ids"])
+        if limit is None or len(tokens) <= limit:
+            return tokens
+        # The tokenizer's own truncation is a setting of it, and the step loop uses it at the same time.
+        text = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added]
+        excess = len(tokens) - limit
+        cut = set(text[:excess] if self.tokenizer.truncation_side == "left" else text[-excess:])
+        return [token for place, token in enumerate(tokens) if place not in cut]
 
 
 def _known(name: str, codes: Iterable[str], option: str) -> str:

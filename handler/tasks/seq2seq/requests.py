@@ -33,6 +33,8 @@ class Seq2SeqOptions(DecodingOptions):
     source_lang: str | None = Field(None, max_length=64)
     target_lang: str | None = Field(None, max_length=64)
     num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
+    # Cut a prompt that is longer than the model reads, where it would be refused.
+    truncate: bool = False
 
 
 @dataclass(eq=False)
@@ -112,11 +114,15 @@ class Reader:
         }
 
     def read(self, options: Seq2SeqOptions, adapter: Adapter | None) -> Work:
-        if (size := len(options.prompt)) > _MOST_CHARACTERS_A_TOKEN * self.input_limit:
+        longest = _MOST_CHARACTERS_A_TOKEN * self.input_limit
+        if (size := len(options.prompt)) > longest and not options.truncate:
             raise BadRequest(
                 f"it has {size} characters, and the model reads {self.input_limit} tokens", "prompt"
             )
-        source = self.languages.source(options.prompt, options.source_lang, options.target_lang)
+        keeps_end = self.tokenizer.truncation_side == "left"
+        prompt = options.prompt[-longest:] if keeps_end else options.prompt[:longest]
+        limit = self.input_limit if options.truncate else None
+        source = self.languages.source(prompt, options.source_lang, options.target_lang, limit)
         self._check(source.tokens, adapter)
         defaults = copy.copy(self.defaults)
         config = defaults.config = copy.copy(defaults.config)

@@ -114,6 +114,16 @@ def test_a_language_that_would_be_ignored_is_refused(seq2seq_runtime, kind, opti
         answers(seq2seq_runtime(kind), ["A tree"], **options)
 
 
+@pytest.mark.parametrize(("kind", "options"), [("t5", {}), ("nllb", {"target_lang": "fra_Latn"})])
+def test_truncate_cuts_a_prompt_as_the_tokenizer_does(seq2seq_folder, seq2seq_runtime, kind, options):
+    runtime, tokenizer = seq2seq_runtime(kind), AutoTokenizer.from_pretrained(seq2seq_folder(kind))
+    prompt, limit = f"{tiny.TEXT} " * 400, runtime.describe()["context_length"]
+    with pytest.raises(BadRequest, match=f"reads {limit}"):
+        answers(runtime, [prompt], **options)
+    work = runtime.task.prepare(runtime.task.options(prompt=prompt, truncate=True, **options))
+    assert work.rows.source == tokenizer(prompt, truncation=True, max_length=limit).input_ids
+
+
 SUMMARIZER = {
     "num_beams": 4,
     "no_repeat_ngram_size": 2,
