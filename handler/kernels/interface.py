@@ -97,6 +97,7 @@ class KernelBackend(Protocol):
         """Apply `rope`, store keys and values, and attend, to [rows, heads * value_dim].
 
         A row of `qkv` is all query heads, then all key heads, then all value heads. It is overwritten.
+        Padding rows come out as zeros.
         """
 
     def store_kv(self, kv: Tensor, layer: AttentionLayer, batch: AttentionBatch) -> None:
@@ -105,16 +106,19 @@ class KernelBackend(Protocol):
     def fused_add_rms_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, update_scale: float = 1
     ) -> Tensor:
-        """Add `update * update_scale` to `residual` in place, and return its RMS norm. `weight` is float32."""
+        """Add `update * update_scale` to `residual` in place, and return its RMS norm. Float32 `weight`."""
 
     def act_and_mul(self, gate_and_up: Tensor, activation: Activation) -> Tensor: ...
 
     def repack_lora(self, a: Tensor, b: Tensor) -> None:
         """Arrange the memory of an adapter's [r, in] and [out, r] for `add_lora`. Their values stay."""
 
+    def lora_address(self, tensor: Tensor) -> int:
+        """What stands for `tensor` in the table of `add_lora`, for as long as that very object lives."""
+
     def add_lora(self, x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:
         """For each run's adapter, `out = scale * (out + x @ a.T @ b.T) + shift`.
 
-        `table` is int64 [adapter slot, part, LORA_ENTRY], and `runs` is [run, (adapter slot, first row, rows)].
+        `table` is int64 [adapter slot, part, LORA_ENTRY]. `runs` is [run, (adapter slot, first row, rows)].
         Scale and shift (DoRA, biases) are float32 [outputs], or address 0. A part that is all 0 is skipped.
         """

@@ -5,7 +5,7 @@ import torch
 
 from .cpu import operations
 from .cpu.matrix import PanelMatrix
-from .interface import AttentionLayer, PackedBatch
+from .interface import LORA_ENTRY, AttentionBatch, AttentionLayer
 from .slot_attention import SlotLists
 
 
@@ -22,12 +22,12 @@ def precompile() -> None:
     operations.act_and_mul(x, "silu")
     SlotLists([np.arange(1)], x.device).attend(x[None], torch.zeros(1, 2, 1, 96), 1, None)
     zero, one_row = torch.zeros(1, dtype=torch.int32), torch.tensor([[0, 0, 1]], dtype=torch.int32)
-    operations.add_lora(x, x, torch.zeros(1, 1, 5, dtype=torch.int64), one_row, 1)
+    operations.add_lora(x, x, torch.zeros(1, 1, LORA_ENTRY, dtype=torch.int64), one_row, 1)
     for dtype in (torch.float32, torch.bfloat16):
-        layer = AttentionLayer(1, 1, 32, 1.0, 0, 0.0, dtype, x.device)
+        layer = AttentionLayer(1, 1, 32, 32, 1.0, dtype, x.device)
         operations.allocate(layer, 1)
-        batch = PackedBatch(zero, zero, zero, zero[None], one_row, 1, None, None, None)
-        operations.attention(x, layer, batch, None)
+        layer.block_table = zero
+        operations.attention(x, layer, AttentionBatch(zero, zero + 1, zero, one_row[:, 1:], 1), None)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from ..interface import LORA_ENTRY
 from .scalars import claim, floats, ints, keep_alive, longs
 from .target import PANEL, TILE_ROWS, kernel, routine
 from .tile import CACHE_LINE, FLOAT32, tile
@@ -31,6 +32,17 @@ def _add_part(x: Any, out: Any, rows: int, entry: Any, zeros: int, middle: Any) 
 
 
 @routine
+def _scale_and_shift(out: Any, rows: int, entry: Any) -> None:
+    first, outputs, scale, shift = entry[3], entry[4], entry[5], entry[6]
+    for row in range(rows):
+        totals = floats(out[0] + row * out[1] + 4 * first)
+        for column in range(outputs if scale else 0):
+            totals[column] *= floats(scale)[column]
+        for column in range(outputs if shift else 0):
+            totals[column] += floats(shift)[column]
+
+
+@routine
 def _add_runs(counter: Any, x: Any, out: Any, table: Any, runs: Any, max_rank: int) -> None:
     entries, parts = table
     memory = np.zeros(PANEL + TILE_ROWS * (max_rank + PANEL), np.float32)
@@ -39,11 +51,13 @@ def _add_runs(counter: Any, x: Any, out: Any, table: Any, runs: Any, max_rank: i
     item = claim(counter)
     while item < runs[1] * parts:
         run = ints(runs[0] + 12 * (item // parts))
-        entry = longs(entries + 40 * (run[0] * parts + item % parts))
+        entry = longs(entries + 8 * LORA_ENTRY * (run[0] * parts + item % parts))
         stop = run[1] + run[2]
-        for row in range(run[1], stop if entry[2] else 0, TILE_ROWS):
-            rows = min(TILE_ROWS, stop - row)
-            _add_part((x[0] + row * x[1], x[1]), (out[0] + row * out[1], out[1]), rows, entry, zeros, middle)
+        for row in range(run[1], stop, TILE_ROWS):
+            rows, target = min(TILE_ROWS, stop - row), (out[0] + row * out[1], out[1])
+            if entry[2]:
+                _add_part((x[0] + row * x[1], x[1]), target, rows, entry, zeros, middle)
+            _scale_and_shift(target, rows, entry)
         item = claim(counter)
     keep_alive(memory)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionLayer, PackedBatch, Rope
+from ..interface import ACTIVATION_TERMS, BLOCK, Activation, AttentionBatch, AttentionLayer, Rope
 from ..memory import reserve
 from . import lora, rows
 from .attention import attention_kernel
@@ -25,53 +25,69 @@ def _cache_type(layer: AttentionLayer) -> torch.dtype:
     return torch.bfloat16 if layer.dtype == torch.bfloat16 else torch.float32
 
 
-def _value_dim(layer: AttentionLayer) -> int:
-    return layer.head_dim + -layer.head_dim % PANEL
+def _value_stride(layer: AttentionLayer) -> int:
+    return layer.value_dim + -layer.value_dim % PANEL
 
 
 def block_bytes(layer: AttentionLayer) -> int:
-    return BLOCK * layer.kv_heads * (layer.head_dim + _value_dim(layer)) * _cache_type(layer).itemsize
+    return BLOCK * layer.kv_heads * (layer.head_dim + _value_stride(layer)) * _cache_type(layer).itemsize
 
 
 def allocate(layer: AttentionLayer, blocks: int) -> None:
     layer.keys = reserve((blocks, layer.kv_heads, layer.head_dim, BLOCK), _cache_type(layer))
-    layer.values = reserve((blocks, layer.kv_heads, BLOCK, _value_dim(layer)), _cache_type(layer))
+    layer.values = reserve((blocks, layer.kv_heads, BLOCK, _value_stride(layer)), _cache_type(layer))
 
 
-def attention(qkv: Tensor, layer: AttentionLayer, batch: PackedBatch, rotation: Rope | None) -> Tensor:
-    qkv = qkv.float()
-    count, item_bytes = qkv.shape[0], layer.keys.element_size()
-    out = torch.empty(count, layer.heads * layer.head_dim, dtype=torch.float32)
-    tiles = (batch.tiles.data_ptr(), batch.tiles.shape[0])
-    table = (batch.block_table.data_ptr(), batch.block_table.shape[1])
-    turn, eps = (0, 0, 0, 0), 0.0
-    if rotation:
-        angles, eps = rotation.angles, rotation.eps
-        turn = (
-            angles.data_ptr(),
-            angles.shape[2],
-            _address(rotation.query_norm),
-            _address(rotation.key_norm),
-        )
-    attention_kernel(item_bytes)(
-        count,
-        batch.slots.data_ptr(),
-        (qkv.data_ptr(), out.data_ptr(), batch.positions.data_ptr(), *tiles, *table),
-        (layer.heads, layer.kv_heads, layer.head_dim, _value_dim(layer)),
-        (layer.keys.data_ptr(), layer.values.data_ptr(), item_bytes),
-        turn,
-        (layer.window, layer.scale, layer.softcap, eps),
-        thread_count(),
-    )
+def attention(qkv: Tensor, layer: AttentionLayer, batch: AttentionBatch, rope: Rope | None) -> Tensor:
+    out = torch.empty(qkv.shape[0], layer.heads * layer.value_dim, dtype=torch.float32)
+    _store_and_attend(qkv, out.data_ptr(), layer.heads, batch.tiles.shape[0], layer, batch, rope)
     return out
 
 
-def fused_add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def store_kv(kv: Tensor, layer: AttentionLayer, batch: AttentionBatch) -> None:
+    _store_and_attend(kv, 0, 0, 0, layer, batch, None)
+
+
+def _store_and_attend(
+    qkv: Tensor,
+    out: int,
+    heads: int,
+    tiles: int,
+    layer: AttentionLayer,
+    batch: AttentionBatch,
+    rope: Rope | None,
+) -> None:
+    """Rows hold `heads` queries. The casts keep Numba from compiling another kernel for an int or a bool."""
+    count, width = qkv.shape
+    cos_sin, pairs, interleaved, query_norm, key_norm, eps = 0, 0, 0, 0, 0, 0.0
+    if rope is not None:
+        query_norm, key_norm, eps = _address(rope.query_norm), _address(rope.key_norm), float(rope.eps)
+        if rope.cos_sin is not None:
+            cos_sin, pairs, interleaved = (
+                rope.cos_sin.data_ptr(),
+                rope.cos_sin.shape[2],
+                int(rope.interleaved),
+            )
+    bias = layer.relative_bias
+    biases = (0, 0) if bias is None else (bias.data_ptr(), bias.shape[1])
+    attention_kernel(2 if layer.dtype == torch.bfloat16 else 4)(
+        (qkv.data_ptr(), 4 * width, out, count, batch.tiles.data_ptr(), tiles),
+        (batch.positions.data_ptr(), batch.kv_lengths.data_ptr(), batch.table_offsets.data_ptr()),
+        (heads, layer.kv_heads, layer.head_dim, layer.value_dim),
+        (layer.keys.data_ptr(), layer.values.data_ptr(), layer.block_table.data_ptr()),
+        (cos_sin, pairs, interleaved, query_norm, key_norm, eps),
+        (layer.window, layer.chunk, _address(layer.sinks), *biases, float(layer.scale), float(layer.softcap)),
+        thread_count(),
+    )
+
+
+def fused_add_rms_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, update_scale: float = 1
+) -> Tensor:
     thread_count()
     out = torch.empty_like(residual)
-    rows.fused_add_rms_norm(
-        residual.data_ptr(), _address(update), weight.data_ptr(), out.data_ptr(), *out.shape, eps
-    )
+    addresses = (residual.data_ptr(), _address(update), weight.data_ptr(), out.data_ptr())
+    rows.fused_add_rms_norm(*addresses, *out.shape, float(eps), float(update_scale))
     return out
 
 
@@ -87,6 +103,10 @@ def repack_lora(a: Tensor, b: Tensor) -> None:
     memory = torch.zeros(a.numel() + b.numel() + PANEL, dtype=torch.float32)
     for matrix, place in zip((a, b), memory.split([a.numel(), b.numel(), PANEL]), strict=False):
         matrix.data = place.view(matrix.shape[::-1]).T.copy_(matrix)
+
+
+def lora_address(tensor: Tensor) -> int:
+    return tensor.data_ptr()
 
 
 def add_lora(x: Tensor, out: Tensor, table: Tensor, runs: Tensor, max_rank: int) -> None:

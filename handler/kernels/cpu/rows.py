@@ -20,28 +20,28 @@ def norm_row(source: Any, weight: Any, target: Any, width: int, eps: float) -> N
 
 
 @routine
-def _fused_add_rms_norm_row(
-    residual: int, update: int, weight: int, out: int, offset: int, width: int, eps: float
-) -> None:
+def _fused_add_rms_norm_row(addresses: Any, row: int, width: int, eps: float, update_scale: float) -> None:
+    residual, update, weight, out = addresses
+    offset, scale = 4 * width * row, np.float32(update_scale)
     total, addend = floats(residual + offset), floats(update + offset)
     for index in range(width if update else 0):
-        total[index] += addend[index]
+        total[index] += addend[index] * scale
     norm_row(total, floats(weight), floats(out + offset), width, eps)
 
 
 @kernel
 def fused_add_rms_norm(
-    residual: int, update: int, weight: int, out: int, rows: int, width: int, eps: float
+    residual: int, update: int, weight: int, out: int, rows: int, width: int, eps: float, update_scale: float
 ) -> None:
     if rows == 1:
-        _fused_add_rms_norm_row(residual, update, weight, out, 0, width, eps)
+        _fused_add_rms_norm_row((residual, update, weight, out), 0, width, eps, update_scale)
     else:
         for row in prange(rows):
-            _fused_add_rms_norm_row(residual, update, weight, out, 4 * width * np.int64(row), width, eps)
+            _fused_add_rms_norm_row((residual, update, weight, out), np.int64(row), width, eps, update_scale)
 
 
 @routine
-def _gate_row(gate_and_up: int, out: int, row: int, width: int, linear: Any, cubic: Any) -> None:
+def _act_and_mul_row(gate_and_up: int, out: int, row: int, width: int, linear: Any, cubic: Any) -> None:
     gates, ups = floats(gate_and_up + 8 * width * row), floats(gate_and_up + 8 * width * row + 4 * width)
     target = floats(out + 4 * width * row)
     for index in range(width):
@@ -52,7 +52,7 @@ def _gate_row(gate_and_up: int, out: int, row: int, width: int, linear: Any, cub
 @kernel
 def act_and_mul(gate_and_up: int, out: int, rows: int, width: int, linear: float, cubic: float) -> None:
     if rows == 1:
-        _gate_row(gate_and_up, out, 0, width, np.float32(linear), np.float32(cubic))
+        _act_and_mul_row(gate_and_up, out, 0, width, np.float32(linear), np.float32(cubic))
     else:
         for row in prange(rows):
-            _gate_row(gate_and_up, out, np.int64(row), width, np.float32(linear), np.float32(cubic))
+            _act_and_mul_row(gate_and_up, out, np.int64(row), width, np.float32(linear), np.float32(cubic))
