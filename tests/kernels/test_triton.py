@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from tests.kernels.attention_cases import check_attention
-from tests.kernels.row_cases import check_act_and_mul, check_low_rank, check_norm
+from tests.kernels.attention_cases import Case, check_attention, random_case
+from tests.kernels.row_cases import check_act_and_mul, check_lora, check_norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter has no bfloat16.
@@ -26,11 +26,12 @@ def backend():
 
 @pytest.mark.parametrize("seed", range(12 if DEVICE == "cuda" else 2))
 def test_attention(backend, dtype, seed):
-    check_attention(backend, dtype, DEVICE, seed, longest=300 if DEVICE == "cuda" else 75)
+    check_attention(backend, dtype, DEVICE, random_case(seed, 300 if DEVICE == "cuda" else 40))
 
 
-def test_attention_over_a_split_context(backend, dtype):
-    check_attention(backend, dtype, DEVICE, 4, longest=300, shape=(1, 2, 16), chunk_sizes=[[296], [1], [3]])
+def test_attention_with_split_kv(backend, dtype):
+    case = Case(lengths=(340,), chunk_sizes=([337], [1], [2]), group=1, window=290, sinks=True, padding=1)
+    check_attention(backend, dtype, DEVICE, case)
 
 
 def test_rows(backend, dtype):
@@ -38,5 +39,5 @@ def test_rows(backend, dtype):
     check_act_and_mul(backend, dtype, DEVICE)
 
 
-def test_low_rank(backend, dtype):
-    check_low_rank(backend, dtype, DEVICE)
+def test_lora(backend, dtype):
+    check_lora(backend, dtype, DEVICE)

@@ -1,179 +1,170 @@
-"""Paged attention. Keys and values are [block, kv head, BLOCK, head_dim]."""
+"""Paged attention with an online softmax, for prefill and decode alike.
+
+A *line* is one query head of one row. A program takes LINES lines that share a kv head, so that it loads
+each key once for all of them. The softmax works in base 2, which the GPU has an instruction for.
+"""
+
+import math
 
 import triton
 import triton.language as tl
 
-from ..interface import BLOCK as _BLOCK
+from .kv_cache import BLOCK
 from .launching import wait_for_inputs
 
-BLOCK = tl.constexpr(_BLOCK)
-# A context is shared out among programs only in parts of at least this many tokens.
+# Split-KV shares out a context only in parts of at least this many keys.
 SHORTEST_SPLIT = tl.constexpr(256)
-# Not infinity, so that a row with nothing to see so far stays finite.
-HIDDEN = tl.constexpr(-1e30)
+# Not infinity, so that a line with nothing to see so far stays finite.
+NO_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _rotated(
-    heads: tl.tensor,
-    inside: tl.tensor,
-    dim: tl.tensor,
-    norm: tl.tensor,
-    angles: tl.tensor,
-    eps: float,
-    DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
+def _first_visible(position: tl.tensor, window: int, chunk: int) -> tl.tensor:
+    return tl.maximum(position + 1 - window, position // chunk * chunk)
+
+
+@triton.jit
+def _places(
+    blocks: tl.tensor, first: int, stop: int, kv_head: int, KV_HEADS: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tensor:
-    x = tl.load(heads + dim, inside, 0).to(tl.float32)
-    if PAIRS:
-        turns = dim < 2 * PAIRS
-        other = tl.where(dim < PAIRS, dim + PAIRS, dim - PAIRS)
-        partner = tl.load(heads + other, inside & turns, 0).to(tl.float32)
-        if norm is not None:
-            factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
-            x *= factor * tl.load(norm + dim, dim < DIM, 0)
-            partner *= factor * tl.load(norm + other, turns, 0)
-        cos, sin = tl.load(angles + dim % PAIRS, turns, 1), tl.load(angles + PAIRS + dim % PAIRS, turns, 0)
-        x = x * cos + partner * tl.where(dim < PAIRS, -sin, sin)
-    return x
+    """Where KEYS keys from `first` on lie in the cache. Each block's table entry is loaded once."""
+    key = tl.arange(0, KEYS)[:, None]
+    block = tl.zeros((KEYS, 1), tl.int32)
+    for index in tl.static_range((KEYS + BLOCK - 1) // BLOCK):
+        entry = tl.load(blocks + first // BLOCK + index, first + index * BLOCK < stop, 0)
+        block = tl.where(key // BLOCK == index, entry, block)
+    if KEYS < BLOCK:
+        key += first - first // BLOCK * BLOCK
+    return ((block * KV_HEADS + kv_head) * BLOCK + key % BLOCK).to(tl.int64)
 
 
 @triton.jit
-def rotate_and_store(
-    qkv: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    slots: tl.tensor,
-    angles: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    eps: float,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PADDED_GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """One program for each row and kv head."""
-    wait_for_inputs(PDL)
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    dim, member = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, PADDED_GROUP)[:, None]
-    source, head = qkv + row * (GROUP + 2) * KV_HEADS * DIM, kv_head * GROUP + member
-    if PAIRS:
-        angles += row * 2 * PAIRS
-    slot, in_group = tl.load(slots + row).to(tl.int64), (dim < DIM) & (member < GROUP)
-    query = _rotated(source + head * DIM, in_group, dim, query_norm, angles, eps, DIM, PAIRS)
-    source += (GROUP * KV_HEADS + kv_head) * DIM
-    key = _rotated(source, dim < DIM, dim, key_norm, angles, eps, DIM, PAIRS)
-    value = tl.load(source + KV_HEADS * DIM + dim, dim < DIM)
-    stored = dim < tl.where(slot >= 0, DIM, 0)
-    place = ((slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK) * DIM + dim
-    tl.store(queries + (row * GROUP * KV_HEADS + head) * DIM + dim, query, in_group)
-    tl.store(keys + place, key, stored)
-    tl.store(values + place, value, stored)
+def _join_splits(
+    partial: tl.tensor, parts: int, real: tl.tensor, LINES: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sums and the denominator of all splits. `partial` points at each line's first split."""
+    running_max, denominator = tl.full((LINES, 1), NO_SCORE, tl.float32), tl.zeros((LINES, 1), tl.float32)
+    sums, column = tl.zeros((LINES, WIDTH), tl.float32), tl.arange(0, WIDTH)[None, :]
+    for part in range(parts):
+        theirs = partial + part * LINES * (WIDTH + 4)
+        their_max = tl.load(theirs + WIDTH, real, 0, cache_modifier=".cg")
+        new_max = tl.maximum(running_max, their_max)
+        rescale, weight = tl.exp2(running_max - new_max), tl.exp2(their_max - new_max)
+        denominator = (
+            denominator * rescale + tl.load(theirs + WIDTH + 1, real, 1, cache_modifier=".cg") * weight
+        )
+        sums = sums * rescale + tl.load(theirs + column, real, 0, cache_modifier=".cg") * weight
+        running_max = new_max
+    return sums, denominator
 
 
-@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["tiles"])
+@triton.jit(
+    do_not_specialize=["window", "chunk"],
+    do_not_specialize_on_alignment=["positions", "kv_lengths", "table_offsets", "table", "tiles"],
+)
 def attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
+    kv_lengths: tl.tensor,
+    table_offsets: tl.tensor,
     table: tl.tensor,
     tiles: tl.tensor,
+    sinks: tl.tensor,
+    relative_bias: tl.tensor,
     partial: tl.tensor,
     arrivals: tl.tensor,
-    splits: int,
     scale: float,
+    window: int,
+    chunk: int,
     SOFTCAP: tl.constexpr,
-    WINDOW: tl.constexpr,
+    DISTANCES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    SINGLE: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_VALUE_DIM: tl.constexpr,
     LINES: tl.constexpr,
     KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program's LINES are the query heads of one token and kv head if SINGLE, else one head's tokens.
+    """The grid is (kv head and piece of a tile's lines, tile, split). `window` and `chunk` are never 0.
 
-    A single token's context may be split among programs. The last of them to finish joins their results.
+    With split-KV, the last of a context's programs to finish joins their results.
     """
-    tile, split = tl.program_id(0), tl.program_id(2)
-    blocks, row, count = (
-        tl.load(tiles + 3 * tile),
-        tl.load(tiles + 3 * tile + 1),
-        tl.load(tiles + 3 * tile + 2),
+    # The last tiles have the most to do, so they go first.
+    tile, split = tl.num_programs(1) - 1 - tl.program_id(1), tl.program_id(2)
+    pieces = tl.num_programs(0) // KV_HEADS
+    kv_head, first_line = tl.program_id(0) // pieces, tl.program_id(0) % pieces * LINES
+    row, lines = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1) * GROUP
+    busy = first_line < lines
+    first_row, last_row = (
+        row + first_line // GROUP,
+        row + (tl.minimum(first_line + LINES, lines) - 1) // GROUP,
     )
-    line, dim = tl.arange(0, LINES)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    if SINGLE:
-        kv_head, token, head, real = tl.program_id(1), line * 0, tl.program_id(1) * GROUP + line, line < GROUP
-    else:
-        kv_head, token, head, real = (
-            tl.program_id(1) // GROUP,
-            line,
-            tl.program_id(1) + line * 0,
-            line < count,
-        )
-    first_position = tl.load(positions + row)
-    start, stop = first_position * 0, first_position + count
-    if WINDOW:
-        start = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS * KEYS
-    share = tl.cdiv(tl.maximum(tl.cdiv(stop - start, splits), SHORTEST_SPLIT), KEYS) * KEYS
-    parts = tl.cdiv(stop - start, share)
-    # No kernel writes the tiles or the positions, so they could be read early.
+    # Some line sees each key in [start, stop), and every line sees those in [common_start, common_stop).
+    start = _first_visible(tl.load(positions + first_row, busy, 0), window, chunk)
+    common_start = _first_visible(tl.load(positions + last_row, busy, 0), window, chunk)
+    common_stop, stop = tl.load(kv_lengths + first_row, busy, 0), tl.load(kv_lengths + last_row, busy, 0)
+    blocks, origin = table + tl.load(table_offsets + row, busy, 0), start // BLOCK * BLOCK
+    share = tl.cdiv(tl.maximum(tl.cdiv(stop - origin, tl.num_programs(2)), SHORTEST_SPLIT), KEYS) * KEYS
+    parts = tl.cdiv(stop - origin, share)
+    # The batch was complete before the first layer began, so it could be read early.
     wait_for_inputs(PDL)
-    if count == 0 or split >= parts:
+    if split >= parts:
         return
 
-    place = ((row + token).to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dim
-    query = tl.load(queries + place, real & (dim < DIM), 0)
-    peak, total = tl.full((LINES, 1), HIDDEN, tl.float32), tl.zeros((LINES, 1), tl.float32)
-    sums = tl.zeros((LINES, PADDED_DIM), tl.float32)
-    for first in range(start + split * share, tl.minimum(stop, start + (split + 1) * share), KEYS):
-        at = first + tl.arange(0, KEYS)
-        block = tl.load(table + blocks + at // BLOCK, at < stop, 0).to(tl.int64)
-        cached = (((block * KV_HEADS + kv_head) * BLOCK + at % BLOCK) * DIM)[:, None] + dim
-        written = (at < stop)[:, None] & (dim < DIM)
-        key, value = tl.load(keys + cached, written, 0), tl.load(values + cached, written, 0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+    line = first_line + tl.arange(0, LINES)[:, None]
+    real, rows, head = line < lines, tl.minimum(row + line // GROUP, last_row), kv_head * GROUP + line % GROUP
+    dim, value_dim = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, PADDED_VALUE_DIM)[None, :]
+    own = rows.to(tl.int64) * GROUP * KV_HEADS + head
+    query = tl.load(queries + own * DIM + dim, real & (dim < DIM), 0)
+    position, line_stop = tl.load(positions + rows), tl.load(kv_lengths + rows)
+    line_start = _first_visible(position, window, chunk)
+    running_max, denominator = tl.full((LINES, 1), NO_SCORE, tl.float32), tl.zeros((LINES, 1), tl.float32)
+    if sinks is not None:
+        running_max = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, running_max)
+        denominator += tl.where(split == 0, 1.0, 0.0)
+    sums = tl.zeros((LINES, PADDED_VALUE_DIM), tl.float32)
+    for first in range(origin + split * share, tl.minimum(stop, origin + (split + 1) * share), KEYS):
+        at, place = first + tl.arange(0, KEYS), _places(blocks, first, stop, kv_head, KV_HEADS, KEYS)
+        written = ((at >= start) & (at < stop))[:, None]
+        key = tl.load(keys + place * DIM + dim, written & (dim < DIM), 0)
+        value = tl.load(values + place * VALUE_DIM + value_dim, written & (value_dim < VALUE_DIM), 0)
+        scores, factor = tl.dot(query, tl.trans(key), input_precision="ieee"), scale * LOG2_E
+        if SOFTCAP > 0 or DISTANCES > 0:
+            scores, factor = scores * scale, LOG2_E
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
-        distance = first_position + token - at[None, :]
-        seen = distance >= 0
-        if WINDOW:
-            seen &= distance < WINDOW
-        scores = tl.where(seen, scores, HIDDEN)
-        higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-        weights, fading = tl.exp(scores - higher), tl.exp(peak - higher)
-        total = total * fading + tl.sum(weights, 1, keep_dims=True)
-        sums = tl.dot(weights.to(value.dtype), value, sums * fading, input_precision="ieee")
-        peak = higher
+        if DISTANCES > 0:
+            distance = tl.minimum(tl.maximum(position - at[None, :], 0), DISTANCES - 1)
+            scores += tl.load(relative_bias + head * DISTANCES + distance)
+        # Only the diagonal and a window's far edge need a mask.
+        if first < common_start or first + KEYS > common_stop:
+            scores = tl.where((at[None, :] >= line_start) & (at[None, :] < line_stop), scores, -float("inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, 1, keep_dims=True) * factor)
+        weights, rescale = tl.exp2(scores * factor - new_max), tl.exp2(running_max - new_max)
+        denominator = denominator * rescale + tl.sum(weights, 1, keep_dims=True)
+        sums = tl.dot(weights.to(value.dtype), value, sums * rescale, input_precision="ieee")
+        running_max = new_max
 
     if partial is not None:  # noqa: SIM102 (the first is decided when compiling)
         if parts > 1:
-            unit = tile * KV_HEADS + kv_head
-            lines = partial + (unit * splits * LINES + line) * (PADDED_DIM + 4)
-            own = lines + split * LINES * (PADDED_DIM + 4)
-            tl.store(own + dim, sums, real)
-            tl.store(own + PADDED_DIM, peak, real)
-            tl.store(own + PADDED_DIM + 1, total, real)
+            unit = tile * tl.num_programs(0) + tl.program_id(0)
+            shared = partial + (unit * tl.num_programs(2) * LINES + line - first_line) * (
+                PADDED_VALUE_DIM + 4
+            )
+            mine = shared + split * LINES * (PADDED_VALUE_DIM + 4)
+            tl.store(mine + value_dim, sums, real)
+            tl.store(mine + PADDED_VALUE_DIM, running_max, real)
+            tl.store(mine + PADDED_VALUE_DIM + 1, denominator, real)
             tl.debug_barrier()
             if tl.atomic_add(arrivals + unit, 1) != parts - 1:
                 return
             tl.store(arrivals + unit, 0)
-            peak, total, sums = peak * 0 + HIDDEN, total * 0, sums * 0
-            for part in range(parts):
-                theirs = lines + part * LINES * (PADDED_DIM + 4)
-                their_peak = tl.load(theirs + PADDED_DIM, real, 0, cache_modifier=".cg")
-                joint = tl.maximum(peak, their_peak)
-                kept, added = tl.exp(peak - joint), tl.exp(their_peak - joint)
-                total = total * kept + tl.load(theirs + PADDED_DIM + 1, real, 1, cache_modifier=".cg") * added
-                sums = sums * kept + tl.load(theirs + dim, real, 0, cache_modifier=".cg") * added
-                peak = joint
-    tl.store(out + place, sums / total, real & (dim < DIM))
+            sums, denominator = _join_splits(shared, parts, real, LINES, PADDED_VALUE_DIM)
+    tl.store(out + own * VALUE_DIM + value_dim, sums / denominator, real & (value_dim < VALUE_DIM))

@@ -3,20 +3,21 @@
 import triton
 import triton.language as tl
 
-from ..interface import ADAPTER_RUN
+from ..interface import ADAPTER_RUN, LORA_ENTRY
 from .launching import wait_for_inputs
 
 RUN = tl.constexpr(ADAPTER_RUN)
+ENTRY = tl.constexpr(LORA_ENTRY)
 
 
 @triton.jit
 def _entry(table: tl.tensor, runs: tl.tensor, PARTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's row of the table, and its run's first row and length."""
     run = runs + 3 * tl.program_id(0)
-    return table + 5 * (tl.load(run) * PARTS + tl.program_id(1)), tl.load(run + 1), tl.load(run + 2)
+    return table + ENTRY * (tl.load(run) * PARTS + tl.program_id(1)), tl.load(run + 1), tl.load(run + 2)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["table", "runs"])
 def shrink(
     x: tl.tensor,
     middle: tl.tensor,
@@ -47,7 +48,7 @@ def shrink(
     tl.store(middle + ((row * PARTS + tl.program_id(1)) * SPLITS + split) * RANK + inner, total, line < count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["table", "runs"])
 def expand(
     middle: tl.tensor,
     out: tl.tensor,
@@ -60,7 +61,7 @@ def expand(
     PIECE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Add `middle` times `b`, which lies transposed, to the pieces of each part's outputs."""
+    """Add `middle` times `b`, which lies transposed, to a piece of the outputs. Then scale and shift."""
     wait_for_inputs(PDL)
     entry, first, count = _entry(table, runs, PARTS)
     rank, first_output, outputs = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
@@ -70,12 +71,21 @@ def expand(
     line, inner = tl.arange(0, RUN)[:, None], tl.arange(0, RANK)
     row = (first + line).to(tl.int64)
     shrunk = tl.zeros((RUN, RANK), tl.float32)
+    # `shrink` wrote nothing for a part that has only a scale or a shift.
+    own, written = (
+        middle + (row * PARTS + tl.program_id(1)) * SPLITS * RANK + inner,
+        line < tl.where(rank > 0, count, 0),
+    )
     for split in tl.static_range(SPLITS):
-        shrunk += tl.load(
-            middle + ((row * PARTS + tl.program_id(1)) * SPLITS + split) * RANK + inner, line < count, 0
-        )
+        shrunk += tl.load(own + split * RANK, written, 0)
     column = tl.program_id(2) * PIECE + tl.arange(0, PIECE)[None, :]
     weights = tl.load(b + inner[:, None] * outputs + column, (inner[:, None] < rank) & (column < outputs), 0)
     target, inside = out + row * OUTPUTS + first_output + column, (line < count) & (column < outputs)
     before = tl.load(target, inside, 0).to(tl.float32)
-    tl.store(target, tl.dot(shrunk.to(weights.dtype), weights, before, input_precision="ieee"), inside)
+    total = tl.dot(shrunk.to(weights.dtype), weights, before, input_precision="ieee")
+    scale, shift = tl.load(entry + 5), tl.load(entry + 6)
+    if scale != 0:
+        total *= tl.load(scale.to(tl.pointer_type(tl.float32)) + column, column < outputs, 0)
+    if shift != 0:
+        total += tl.load(shift.to(tl.pointer_type(tl.float32)) + column, column < outputs, 0)
+    tl.store(target, total, inside)

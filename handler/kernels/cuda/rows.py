@@ -13,6 +13,7 @@ def fused_add_rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
+    update_scale: float,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     PDL: tl.constexpr,
@@ -23,7 +24,7 @@ def fused_add_rms_norm(
     wait_for_inputs(PDL)
     x = tl.load(residual + place, inside, 0)
     if update is not None:
-        x += tl.load(update + place, inside, 0)
+        x = (x + tl.load(update + place, inside, 0).to(tl.float32) * update_scale).to(x.dtype)
         tl.store(residual + place, x, inside)
     x = x.to(tl.float32)
     tl.store(out + place, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scales, inside)

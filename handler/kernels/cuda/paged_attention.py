@@ -1,0 +1,139 @@
+"""Launches the kernels of paged attention. No tensor's value is read here, so a step can be captured."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ...devices import made_current
+from ..interface import BLOCK, AttentionBatch, AttentionLayer, Rope
+from .attention import attend
+from .attention_tiling import Tiling, decode_tiling, padded, prefill_tilings
+from .kv_cache import rope_and_store
+from .launching import device_limits, pdl_options
+
+TILE_TOKENS = 128
+
+_MAX_SPLITS = 16
+# A window or chunk that no context fills.
+_ENDLESS = 2**30
+_NO_ROPE = Rope(None)
+
+
+def allocate(layer: AttentionLayer, blocks: int) -> None:
+    layer.keys, layer.values = (
+        torch.empty(blocks, layer.kv_heads, BLOCK, size, dtype=layer.dtype, device=layer.device)
+        for size in (layer.head_dim, layer.value_dim)
+    )
+
+
+def attention(qkv: Tensor, layer: AttentionLayer, batch: AttentionBatch, rope: Rope | None) -> Tensor:
+    queries = qkv.new_empty(len(qkv), layer.heads * layer.head_dim, dtype=layer.dtype)
+    out = queries.new_empty(len(qkv), layer.heads * layer.value_dim)
+    singles, others = batch.tiles[: batch.single_tiles], batch.tiles[batch.single_tiles :]
+    with made_current(layer.device):
+        _rope_and_store(qkv, queries, out, layer, batch, rope or _NO_ROPE)
+        if len(singles):
+            _decode(queries, out, layer, batch, singles)
+        if len(others):
+            _attend(queries, out, layer, batch, others, TILE_TOKENS, prefill_tilings(layer)[0])
+    return out
+
+
+def store_kv(kv: Tensor, layer: AttentionLayer, batch: AttentionBatch) -> None:
+    with made_current(layer.device):
+        _rope_and_store(kv, None, None, layer, batch, _NO_ROPE)
+
+
+def _sizes(layer: AttentionLayer) -> dict[str, Any]:
+    return {
+        "KV_HEADS": layer.kv_heads,
+        "DIM": layer.head_dim,
+        "PADDED_DIM": padded(layer.head_dim),
+        "VALUE_DIM": layer.value_dim,
+        "PADDED_VALUE_DIM": padded(layer.value_dim),
+    }
+
+
+def _rope_and_store(
+    qkv: Tensor,
+    queries: Tensor | None,
+    out: Tensor | None,
+    layer: AttentionLayer,
+    batch: AttentionBatch,
+    rope: Rope,
+) -> None:
+    group = 0 if queries is None else layer.heads // layer.kv_heads
+    rope_and_store[len(qkv), layer.kv_heads](
+        *(qkv, queries, out, layer.keys, layer.values),
+        *(batch.positions, batch.table_offsets, layer.block_table),
+        *(rope.cos_sin, rope.query_norm, rope.key_norm, float(rope.eps)),
+        PAIRS=0 if rope.cos_sin is None else rope.cos_sin.shape[2],
+        INTERLEAVED=rope.interleaved,
+        WIDTH=qkv.shape[1],
+        GROUP=group,
+        PADDED_GROUP=padded(group, 1),
+        num_warps=2,
+        **_sizes(layer),
+        **pdl_options(layer.device),
+    )
+
+
+def _enough_programs(device: torch.device) -> int:
+    return 2 * device_limits(device).multiprocessors
+
+
+@functools.cache
+def _arrivals(device: torch.device, count: int) -> Tensor:
+    """Counters for split-KV. The kernel leaves them at zero."""
+    return torch.zeros(count, dtype=torch.int32, device=device)
+
+
+def _pieces(layer: AttentionLayer, tokens: int, tiling: Tiling) -> int:
+    """The programs that share one tile."""
+    return layer.kv_heads * int(triton.cdiv(tokens * layer.heads // layer.kv_heads, tiling.lines))
+
+
+def _decode(
+    queries: Tensor, out: Tensor, layer: AttentionLayer, batch: AttentionBatch, tiles: Tensor
+) -> None:
+    tiling = decode_tiling(layer, split_kv=True)
+    splits = min(_MAX_SPLITS, _enough_programs(layer.device) // (len(tiles) * _pieces(layer, 1, tiling)))
+    if splits < 2:
+        tiling, splits = decode_tiling(layer, split_kv=False), 1
+    _attend(queries, out, layer, batch, tiles, 1, tiling, splits)
+
+
+def _attend(
+    queries: Tensor,
+    out: Tensor,
+    layer: AttentionLayer,
+    batch: AttentionBatch,
+    tiles: Tensor,
+    tokens: int,
+    tiling: Tiling,
+    splits: int = 1,
+) -> Tensor:
+    """Each of `tiles` has at most `tokens` rows."""
+    grid, partial, arrivals = (_pieces(layer, tokens, tiling), len(tiles), splits), None, None
+    if splits > 1:
+        partial = out.new_empty(*grid, tiling.lines, padded(layer.value_dim) + 4, dtype=torch.float32)
+        arrivals = _arrivals(layer.device, _enough_programs(layer.device))
+    attend[grid](
+        *(queries, layer.keys, layer.values, out),
+        *(batch.positions, batch.kv_lengths, batch.table_offsets, layer.block_table, tiles),
+        *(layer.sinks, layer.relative_bias, partial, arrivals),
+        *(float(layer.scale), layer.window or _ENDLESS, layer.chunk or _ENDLESS),
+        SOFTCAP=float(layer.softcap),
+        DISTANCES=0 if layer.relative_bias is None else layer.relative_bias.shape[1],
+        GROUP=layer.heads // layer.kv_heads,
+        LINES=tiling.lines,
+        KEYS=tiling.keys,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **_sizes(layer),
+        **pdl_options(layer.device),
+    )
+    return out
