@@ -1,132 +1,136 @@
-"""Choosing how a model is run: the fastest way that answers as the plain model does."""
+"""Choosing how a decoder is run: the fastest way that answers as the plain model does."""
 
 import logging
-from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 
 from ..adapters.bank import AdapterBank
-from ..errors import MarulaError, ModelError
+from ..devices import made_current
 from ..kernels import portable
 from ..kernels.backends import native_backend
+from ..kernels.interface import KernelBackend
+from ..models.check import Unsupported, first_working
+from ..models.context_length import context_length
+from ..models.paged_model import PagedModel, trace_decoder
+from ..models.parts.rope import LengthScaling
+from ..models.parts.trace import Call
 from ..settings import Settings
-from .checks import CHECK_BLOCKS, ExpectedLogits
-from .cuda_graphs import Graphs
-from .fused_model import FusedModel
-from .generate_engine import GenerateEngine, leave_choices_to_marula
+from .cuda_graphs import CudaGraphs, GraphShape, padding_step
+from .generate_engine import GenerateEngine, leave_sampling_to_marula
 from .paged_engine import PagedEngine
-from .paged_model import PagedModel, Unsupported
 from .runner import ModelRunner
+from .sampling import Draw, SamplingParams, sample
+from .scheduler import MAX_SCORED_ROWS
 from .sequence import Engine
-from .sizing import Sizes, choose_sizes
+from .sizing import Sizes, choose_sizes, step_limits
+from .trial import Trial, trial_layout
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
-_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
-# For models that state no limit, such as BLOOM and Mamba.
-_USUAL_CONTEXT = 8192
+# The ranks of the LoRAs that may come from the adapter root and find their CUDA graphs ready.
+_ROOT_RANKS = (16, 32, 64, 128)
 
 
 @torch.inference_mode()
 def build_engine(
-    model: Any, bank: AdapterBank, settings: Settings, sequences: int, quantization: str | None = None
+    model: Any, bank: AdapterBank, settings: Settings, sequences: int, quantization: str | None
 ) -> Engine:
     """The model belongs to the engine from here on."""
     config = model.config.get_text_config()
-    context = _context_length(config, settings.max_model_len)
-    leave_choices_to_marula(model)
+    context = context_length(config, settings.max_model_len)
+    leave_sampling_to_marula(model)
     # Only transformers' eager attention applies a soft cap.
     if getattr(config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
-    plain_attention, reference = model.config._attn_implementation, ExpectedLogits(model, quantization)
     reasons: list[str] = []
-    switches_rotation = context > _long_rope_threshold(config)
-    if switches_rotation:
-        reasons.append(f"its rotary positions change beyond {_long_rope_threshold(config)} tokens")
-    runner = None if switches_rotation else _fastest_runner(model, bank, settings, reference, reasons)
-    if runner is None:
-        model.set_attn_implementation(plain_attention)
-        log.info("Running through transformers' generate, because %s", reasons[-1])
-        return GenerateEngine(
-            model, bank, context, not switches_rotation and reference.survives_padding(model)
-        )
+    trace = first_working([partial(trace_decoder, model)], reasons)
+    trial = Trial(model, trace, exact=model.dtype == torch.float32 and not quantization)
+    paged = trace and _fastest_model(model, trace, bank, settings, trial, reasons)
+    if not paged:
+        log.warning("Running through transformers' generate, which is slower, because %s", reasons[-1])
+        # transformers scales RoPE by the longest row of a batch.
+        scaling = LengthScaling.of(config)
+        batches = not (scaling and context > scaling.threshold) and first_working([trial.check_padding], [])
+        return GenerateEngine(model, bank, context, bool(batches), reasons[-1])
 
-    sizes = choose_sizes(runner.paged, context, sequences, settings.kv_cache_size, settings.speculation)
-    runner.allocate(sizes.blocks)
-    if runner.fused and model.device.type == "cuda":
-        _attempt(lambda: _add_graphs(runner, sizes, sequences, reference), reasons)
-    path = "CUDA graphs" if runner.graphs else "fused layers" if runner.fused else "transformers' layers"
+    workspace = _peak_step_bytes(paged, sequences)
+    sizes = choose_sizes(paged, context, sequences, settings.kv_cache_size, settings.speculation, workspace)
+    runner = ModelRunner(paged, sizes.cache)
+    if uses_cuda_graphs(paged):
+        runner.graphs = first_working([partial(_capture_graphs, runner, sizes, settings, trial)], reasons)
+    reason = "; ".join(dict.fromkeys(reasons)) or None
+    if reason:
+        log.warning("The paged engine runs in a slower way than this device allows, because %s", reason)
     log.info(
-        "Running on the engine with %s%s; context %d tokens, KV cache up to %.2f GB",
-        path,
-        f" ({'; '.join(reasons)})" if reasons else "",
-        sizes.context_length,
-        sizes.blocks * sizes.block_bytes / 1e9,
+        "Running on the paged engine%s; context %d tokens, KV cache up to %.2f GB",
+        " with CUDA graphs" if runner.graphs else "",
+        sizes.cache.context_length,
+        sizes.cache_bytes / 1e9,
     )
-    return PagedEngine(runner, bank, sizes)
+    return PagedEngine(runner, bank, sizes, reason)
 
 
-def _attempt(build: Callable[[], Result], reasons: list[str]) -> Result | None:
-    """A faster way may fail in any manner, such as Triton without a compiler: the slower one still serves."""
-    try:
-        return build()
-    except (MarulaError, torch.OutOfMemoryError):
-        raise
-    except Unsupported as error:
-        reasons.append(str(error))
-    except Exception as error:
-        log.debug("A faster way to run the model failed", exc_info=True)
-        reasons.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
-    return None
+def uses_cuda_graphs(model: PagedModel) -> bool:
+    return model.devices[0].type == "cuda" and model.kernels is not portable
 
 
-def _fastest_runner(
-    model: Any, bank: AdapterBank, settings: Settings, reference: ExpectedLogits, reasons: list[str]
-) -> ModelRunner | None:
-    def checked(runner: ModelRunner) -> ModelRunner:
-        runner.allocate(CHECK_BLOCKS)
-        reference.check_paged(runner)
-        return runner
+def _fastest_model(
+    model: Any, trace: Call, bank: AdapterBank, settings: Settings, trial: Trial, reasons: list[str]
+) -> PagedModel | None:
+    slots = len(settings.named_adapters) + settings.max_loaded_adapters + 1
 
-    native = _attempt(lambda: native_backend(model.device), reasons)
-    runner = (
-        _attempt(lambda: checked(ModelRunner(PagedModel(model, bank, native))), reasons) if native else None
+    def checked(kernels: KernelBackend, fuse: bool) -> PagedModel:
+        paged = PagedModel(model, trace, bank, kernels, slots, fuse)
+        try:
+            paged.install()
+            trial.check(ModelRunner(paged, trial_layout(paged)))
+        except Exception:
+            paged.uninstall()
+            raise
+        return paged
+
+    native = first_working([partial(native_backend, model.device)], reasons)
+    ways = [
+        partial(checked, each, fuse) for each in filter(None, (native, portable)) for fuse in (True, False)
+    ]
+    return first_working(ways, reasons)
+
+
+def _peak_step_bytes(model: PagedModel, sequences: int) -> int:
+    """What a GPU needs for the largest step and for sampling from it, beyond the weights and the cache."""
+    device = model.devices[0]
+    if device.type != "cuda":
+        return 0
+    runner, rows = ModelRunner(model, trial_layout(model)), step_limits(device)[1] + sequences
+    step = padding_step(model, GraphShape(rows, prefill=True, lora_rank=0), sequences + MAX_SCORED_ROWS)
+    before = [torch.cuda.memory_allocated(each) for each in model.devices]
+    for each in model.devices:
+        torch.cuda.reset_peak_memory_stats(each)
+    with made_current(device):
+        logits = runner.run_eagerly(step, 0)
+        costliest = SamplingParams(temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=1)
+        sample(logits, [Draw(costliest, [0], 0)] * len(logits))
+    peak = max(
+        torch.cuda.max_memory_allocated(each) - used for each, used in zip(model.devices, before, strict=True)
     )
-    if native is None or runner is None:
-        return _attempt(lambda: checked(ModelRunner(PagedModel(model, bank, portable))), reasons)
-    paged, slots = runner.paged, len(settings.named_adapters) + settings.max_loaded_adapters + 1
-    fused = _attempt(
-        lambda: checked(ModelRunner(paged, FusedModel(model, paged.layers, native, slots))), reasons
+    # The graphs' pool holds a step's worth of its own.
+    return 2 * peak
+
+
+def _capture_graphs(runner: ModelRunner, sizes: Sizes, settings: Settings, trial: Trial) -> CudaGraphs:
+    if len(runner.model.devices) > 1:
+        raise Unsupported("a CUDA graph cannot span the GPUs that the model is spread over")
+    sequences = sizes.cache.sequences
+    graphs = CudaGraphs(
+        runner.model, sizes.max_batched_tokens + sequences, max(sequences, sizes.speculation_budget)
     )
-    return fused or runner
-
-
-def _add_graphs(runner: ModelRunner, sizes: Sizes, sequences: int, reference: ExpectedLogits) -> None:
-    assert runner.fused
-    if sizes.blocks >= CHECK_BLOCKS:
-        graphs = Graphs(runner.fused, runner.device, sequences, sizes)
-        reference.check_paged(ModelRunner(runner.paged, runner.fused, graphs))
+    if sizes.cache.context_length >= trial_layout(runner.model).context_length:
         runner.graphs = graphs
-
-
-def _context_length(config: Any, wanted: int | None) -> int:
-    stated: int | None = next(
-        (length for key in _CONTEXT_KEYS if (length := getattr(config, key, None))), None
-    )
-    rope = getattr(config, "rope_parameters", None) or {}
-    if stated and rope.get("rope_type") == "yarn" and rope.get("factor"):
-        stated = max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
-    if stated and wanted and wanted > stated:
-        raise ModelError(f"max_model_len is {wanted}, but the model's context is {stated} tokens")
-    return wanted or stated or _USUAL_CONTEXT
-
-
-def _long_rope_threshold(config: Any) -> float:
-    """LongRoPE rotates every token otherwise once a sequence passes this length, so nothing cached holds."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    threshold: float = (
-        rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else torch.inf
-    )
-    return threshold
+        trial.check(runner, with_lora=False)
+    if settings.adapter_root:
+        for projection in runner.model.projections.all:
+            projection.has_lora = True
+        graphs.cover_adapters(_ROOT_RANKS)
+    return graphs

@@ -1,6 +1,6 @@
-"""Guessing a sequence's next tokens from where its last few stood before (prompt lookup).
+"""Draft tokens for speculative decoding, from where a sequence's last few tokens stood before (prompt lookup).
 
-A guess is kept only where the sampler chooses that very token, so guessing never changes an answer.
+A draft token is accepted only where the sampler picks that very token, so it never changes an answer.
 """
 
 _MATCH_LENGTHS = (6, 3, 2)
@@ -8,7 +8,7 @@ _LONGEST_PAUSE = 16
 
 
 class Drafter:
-    """Guesses further while it is right, and pauses for longer each time that it is wholly wrong."""
+    """Drafts further while it is right, and pauses for longer each time that it is wholly wrong."""
 
     def __init__(self) -> None:
         # One character for each token, so that str.rfind does the searching.

@@ -1,6 +1,8 @@
 """Models that the paged engine cannot run go through transformers' `generate`, in padded groups."""
 
+import inspect
 import threading
+import time
 from queue import SimpleQueue
 from typing import Any
 
@@ -9,7 +11,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..adapters.bank import AdapterBank
-from .sampling import Draw, SampledToken, sample
+from ..messages import Json
+from .sampling import Draw, SampledToken, sample, token_logprobs
+from .scheduler import MAX_SCORED_ROWS
 from .sequence import Sequence
 
 # Arrivals wait this many steps for company, unless nothing is running.
@@ -65,7 +69,7 @@ class Generation:
         return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=logits.device)[:, None], 1)
 
 
-def leave_choices_to_marula(model: Any) -> None:
+def leave_sampling_to_marula(model: Any) -> None:
     """With no stop token and no rule of its own, `generate` only runs the model."""
     model.generation_config = GenerationConfig(use_cache=True, do_sample=False)
 
@@ -73,9 +77,11 @@ def leave_choices_to_marula(model: Any) -> None:
 class GenerateEngine:
     """`batches` says whether padding leaves this model's answers alone."""
 
-    def __init__(self, model: Any, bank: AdapterBank, context_length: int, batches: bool) -> None:
+    def __init__(
+        self, model: Any, bank: AdapterBank, context_length: int, batches: bool, reason: str
+    ) -> None:
         self.context_length = context_length
-        self._model, self._bank, self._batches = model, bank, batches
+        self._model, self._bank, self._batches, self._reason = model, bank, batches, reason
         self._waiting: list[Sequence] = []
         self._waited = 0
         self._groups: dict[Generation, list[Sequence]] = {}
@@ -95,8 +101,11 @@ class GenerateEngine:
     def update_adapters(self) -> None:
         """The bank's hooks are all that it needs."""
 
+    def describe(self) -> Json:
+        return {"path": "generate", "cuda_graphs": False, "reason": self._reason}
+
     def stats(self) -> dict[str, float]:
-        return {}
+        return {"engine_fallback": 1, "sequences_waiting": len(self._waiting)}
 
     def step(self) -> list[tuple[Sequence, list[SampledToken]]]:
         self._waited = self._waited + 1 if self._waiting else 0
@@ -108,10 +117,26 @@ class GenerateEngine:
         group = [self._waiting.pop(0)]
         while self._waiting and self._may_share([*group, self._waiting[0]]):
             group.append(self._waiting.pop(0))
+        for sequence in group:
+            sequence.started_at = time.monotonic()
+            self._score_prompt(sequence)
         prompts = [list(sequence.tokens) for sequence in group]
         generation = Generation(self._model, prompts, max(sequence.max_tokens for sequence in group))
         self._groups[generation] = group
         self._live |= dict.fromkeys(group, generation)
+
+    @torch.inference_mode()
+    def _score_prompt(self, sequence: Sequence) -> None:
+        """One pass for each piece of the prompt, so that its logits are never all held at once."""
+        scores, sampling = sequence.prompt_logprobs, sequence.sampling
+        keeps_some = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        while scores is not None and sequence.needs_scores:
+            following = sequence.tokens[len(scores) + 1 : len(scores) + 1 + MAX_SCORED_ROWS]
+            ids = torch.tensor([sequence.tokens[: len(scores) + len(following)]], device=self._model.device)
+            fewer = {"logits_to_keep": len(following)} if keeps_some else {}
+            with self._bank.route([(sequence.adapter, 1)]):
+                logits = self._model(input_ids=ids, use_cache=False, **fewer).logits[0, -len(following) :]
+            scores += token_logprobs(logits[:, : sampling.vocabulary], following, sampling.logprobs or 0)
 
     def _may_share(self, group: list[Sequence]) -> bool:
         """A finished row runs on to the group's end, so it too must stay within the context."""
@@ -131,8 +156,8 @@ class GenerateEngine:
         with self._bank.route((each.adapter if row in live else None, 1) for row, each in enumerate(group)):
             logits = generation.advance(tokens if started else None)
         draws = [Draw(each.sampling, each.tokens, each.prompt_length) for each in live.values()]
-        choices = sample(logits[list(live)], draws)
-        for sequence, choice in zip(live.values(), choices, strict=True):
-            if choice.token is not None:
-                sequence.tokens.append(choice.token)
-        return [(sequence, [choice]) for sequence, choice in zip(live.values(), choices, strict=True)]
+        sampled = sample(logits[list(live)], draws)
+        for sequence, each in zip(live.values(), sampled, strict=True):
+            if each.token is not None:
+                sequence.tokens.append(each.token)
+        return [(sequence, [each]) for sequence, each in zip(live.values(), sampled, strict=True)]

@@ -1,49 +1,75 @@
-"""Continuous batching: each step schedules, runs, samples and updates."""
+"""The autoregressive executor: each step schedules, runs the model, samples and updates."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ..adapters.bank import AdapterBank
-from .blocks import BlockPool
+from ..messages import Json
+from ..models.parts.rope import LengthScaling
 from .drafts import Drafter
 from .runner import ModelRunner
-from .sampling import Draw, SampledToken, start_sampling
+from .sampling import Draw, SampledToken, start_sampling, token_logprobs
 from .scheduler import Scheduler
-from .sequence import Chunk, Sequence
+from .sequence import Chunk, Sequence, Status
 from .sizing import Sizes
 
-_Launched = tuple[list[Chunk], Callable[[], list[SampledToken]]]
+
+@dataclass
+class _Launched:
+    chunks: list[Chunk]
+    # It waits for the device.
+    finish_sampling: Callable[[], list[SampledToken]]
 
 
 class PagedEngine:
-    def __init__(self, runner: ModelRunner, bank: AdapterBank, sizes: Sizes) -> None:
-        self.runner, self._bank, self._sizes = runner, bank, sizes
-        self.context_length = sizes.context_length
-        self._pool = BlockPool(sizes.blocks, sizes.idle_blocks)
-        self._scheduler = Scheduler(self._pool, sizes.max_batched_tokens, sizes.max_prefill_only_tokens)
+    """`reason` says why it runs in a slower way than its device allows, if it does."""
+
+    def __init__(self, runner: ModelRunner, bank: AdapterBank, sizes: Sizes, reason: str | None) -> None:
+        self.runner, self._bank, self._sizes, self._reason = runner, bank, sizes, reason
+        self.context_length = sizes.cache.context_length
+        self._cache = runner.cache
+        self._scheduler = Scheduler(self._cache, sizes.max_batched_tokens, sizes.cache.max_chunk)
+        self._rope_scaling = LengthScaling.of(runner.model.model.config.get_text_config())
         self._launched: _Launched | None = None
-        # One for each sequence that has not ended.
         self._drafters: dict[Sequence, Drafter] = {}
         self._drafted = self._accepted = 0
+        self._has_served = False
 
     def add(self, sequence: Sequence) -> None:
+        scaling = self._rope_scaling
+        if scaling and sequence.prompt_length > scaling.threshold:
+            sequence.rope_length = scaling.threshold + 1 if scaling.recomputes else sequence.prompt_length
         self._scheduler.add(sequence)
         self._drafters[sequence] = Drafter()
+        self._has_served = True
 
     def remove(self, sequence: Sequence) -> None:
-        if self._drafters.pop(sequence, None):
-            self._scheduler.remove(sequence)
+        self._drafters.pop(sequence, None)
+        self._scheduler.remove(sequence)
 
+    @torch.inference_mode()
     def update_adapters(self) -> None:
-        if self.runner.fused:
-            self.runner.fused.set_adapters(self._bank)
+        projections = self.runner.model.projections
+        projections.set_adapters(self._bank)
+        # Capturing takes seconds, for which every stream would stall.
+        if self.runner.graphs and not self._has_served:
+            self.runner.graphs.cover_adapters(projections.ranks.values())
+
+    def describe(self) -> Json:
+        return {"path": "paged", "cuda_graphs": self.runner.graphs is not None, "reason": self._reason}
 
     def stats(self) -> dict[str, float]:
+        pools = {group.reach: group.pool for group in self._cache.groups}
+        touched = sum(pool.high_water * self._sizes.block_bytes[reach] for reach, pool in pools.items())
         return {
-            "kv_blocks_used": self._pool.held,
-            "kv_blocks_capacity": self._pool.capacity,
-            "kv_bytes_touched": self._pool.high_water * self._sizes.block_bytes,
+            "engine_fallback": int(self._reason is not None),
+            "sequences_waiting": len(self._scheduler.waiting),
+            "kv_blocks_used": sum(pool.held for pool in pools.values()),
+            "kv_blocks_capacity": sum(pool.capacity for pool in pools.values()),
+            "kv_bytes_touched": touched,
             "prefix_hit_tokens_total": self._scheduler.reused_tokens,
             "preemptions_total": self._scheduler.preemptions,
             "draft_tokens_total": self._drafted,
@@ -52,9 +78,9 @@ class PagedEngine:
 
     @torch.inference_mode()
     def step(self) -> list[tuple[Sequence, list[SampledToken]]]:
-        """A GPU is given its next step before this returns, and works while the caller writes the text."""
+        """With overlap scheduling, the GPU works on the next step while the caller writes this one's text."""
         launched, self._launched = self._launched or self._launch(), None
-        advanced = self._collect(*launched) if launched else []
+        advanced = self._collect(launched) if launched else []
         if self._sizes.overlap_scheduling:
             self._launched = self._launch()
         return advanced
@@ -67,54 +93,83 @@ class PagedEngine:
         # The rows of one adapter then lie together, and its weights are read once.
         chunks.sort(key=lambda chunk: chunk.sequence.adapter.uid if chunk.sequence.adapter else -1)
         logits = self.runner(chunks)
+        if any(chunk.scored_rows for chunk in chunks):
+            logits = _score_prompts(logits, chunks)
         draws = [draw for chunk in chunks for draw in _draws(chunk)]
-        return chunks, start_sampling(logits, draws) if draws else list
+        return _Launched(chunks, start_sampling(logits, draws) if draws else list)
 
-    def _collect(
-        self, chunks: list[Chunk], finish_sampling: Callable[[], list[SampledToken]]
-    ) -> list[tuple[Sequence, list[SampledToken]]]:
-        choices, first, advanced = finish_sampling(), 0, []
-        for chunk in chunks:
-            sequence, own = chunk.sequence, choices[first : first + chunk.logit_rows]
-            first += chunk.logit_rows
-            if sequence in self._drafters and (kept := self._update(chunk, own)):
+    def _collect(self, launched: _Launched) -> list[tuple[Sequence, list[SampledToken]]]:
+        sampled, first, advanced = launched.finish_sampling(), 0, []
+        for chunk in launched.chunks:
+            sequence, own = chunk.sequence, sampled[first : first + chunk.sampled_rows]
+            first += len(own)
+            if sequence.status is Status.RUNNING and (kept := self._update(chunk, own)):
                 advanced.append((sequence, kept))
-                if not sequence.tokens_left or any(choice.token is None for choice in kept):
+                if not sequence.tokens_left or any(each.token is None for each in kept):
                     self.remove(sequence)
+                elif self._tokens_until_rope_changes(sequence) < 0:
+                    self._recompute_with_long_rope(sequence)
         return advanced
 
+    def _tokens_until_rope_changes(self, sequence: Sequence) -> int:
+        scaling = self._rope_scaling
+        if scaling and scaling.recomputes and not sequence.rope_length:
+            return scaling.threshold - len(sequence.tokens)
+        return self.context_length
+
+    def _recompute_with_long_rope(self, sequence: Sequence) -> None:
+        assert self._rope_scaling
+        self._scheduler.preempt(sequence)
+        sequence.rope_length, sequence.digests = self._rope_scaling.threshold + 1, []
+
     def _add_drafts(self, chunks: list[Chunk]) -> None:
-        """Guesses take only the rows that are nearly free, while the step waits for its weights."""
-        spare = self._sizes.speculation_budget - sum(chunk.count for chunk in chunks)
+        """Decode is memory-bound, so a few draft tokens cost almost nothing."""
+        budget = self._sizes.speculation_budget - sum(chunk.count for chunk in chunks)
         for chunk in chunks:
-            if spare <= 0:
+            if budget <= 0:
                 return
             sequence = chunk.sequence
-            # A processor may keep state, which a wrong guess would spoil.
+            # A processor may keep state, which a rejected draft token would spoil.
             if sequence.uncomputed == 1 and not sequence.sampling.processors:
+                room = min(sequence.tokens_left - 1, self._tokens_until_rope_changes(sequence))
                 draft = self._drafters[sequence].propose(
-                    sequence.tokens, min(spare, sequence.tokens_left - 1, self._sizes.max_draft)
+                    sequence.tokens, min(budget, room, self._sizes.max_draft)
                 )
-                if self._pool.extend(sequence, len(sequence.tokens) + len(draft)):
+                if self._cache.extend(sequence, len(sequence.tokens) + len(draft)):
                     chunk.draft = draft
-                    spare -= len(draft)
+                    budget -= len(draft)
 
-    def _update(self, chunk: Chunk, choices: list[SampledToken]) -> list[SampledToken]:
-        """Keep the choices up to and with the first that differs from the draft."""
+    def _update(self, chunk: Chunk, sampled: list[SampledToken]) -> list[SampledToken]:
+        """Keep the sampled tokens up to and with the first that differs from the draft."""
         accepted = 0
         if chunk.draft:
-            while accepted < len(chunk.draft) and choices[accepted].token == chunk.draft[accepted]:
+            while accepted < len(chunk.draft) and sampled[accepted].token == chunk.draft[accepted]:
                 accepted += 1
             self._drafters[chunk.sequence].review(len(chunk.draft), accepted)
             self._drafted += len(chunk.draft)
             self._accepted += accepted
-            del choices[accepted + 1 :]
-        chunk.sequence.tokens += [choice.token for choice in choices if choice.token is not None]
-        self._pool.advance(chunk.sequence, chunk.count + accepted)
-        return choices
+            del sampled[accepted + 1 :]
+        chunk.sequence.tokens += [each.token for each in sampled if each.token is not None]
+        self._cache.advance(chunk.sequence, chunk.count + accepted)
+        return sampled
+
+
+def _score_prompts(logits: Tensor, chunks: list[Chunk]) -> Tensor:
+    """Record the scores of prompt tokens, and return the rows of logits that are left to sample from."""
+    row, left = 0, []
+    for chunk in chunks:
+        sequence, start = chunk.sequence, chunk.sequence.computed
+        if chunk.scored_rows and sequence.prompt_logprobs is not None:
+            own = logits[row : row + chunk.scored_rows, : sequence.sampling.vocabulary]
+            following = sequence.tokens[start + 1 : start + 1 + len(own)]
+            # After a preemption, some have been scored before.
+            sequence.prompt_logprobs[start:] = token_logprobs(own, following, sequence.sampling.logprobs or 0)
+        left += range(row + chunk.scored_rows, row + chunk.logit_rows)
+        row += chunk.logit_rows
+    return logits[left]
 
 
 def _draws(chunk: Chunk) -> list[Draw]:
-    sequence = chunk.sequence
-    histories = (sequence.tokens + chunk.draft[:n] if n else sequence.tokens for n in range(chunk.logit_rows))
+    sequence, rows = chunk.sequence, range(chunk.sampled_rows)
+    histories = (sequence.tokens + chunk.draft[:n] if n else sequence.tokens for n in rows)
     return [Draw(sequence.sampling, tokens, sequence.prompt_length) for tokens in histories]

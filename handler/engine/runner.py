@@ -1,38 +1,83 @@
-"""Chunks to logits, by the fastest way that is open to them."""
+"""The model runner: it owns the cache's tensors, and turns chunks into logits."""
 
+from contextlib import ExitStack
+from itertools import accumulate
+
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..devices import made_current
-from .batching import HostBatch
-from .cuda_graphs import Graphs
-from .fused_model import FusedModel
-from .paged_model import PagedModel
+from ..models.paged_model import PagedModel
+from ..models.parts.context import Route
+from .cache_groups import Reach
+from .cache_manager import CacheLayout, CacheManager
+from .cuda_graphs import CudaGraphs
 from .sequence import Chunk
+from .step import Step, logit_route, token_route
 
 
 class ModelRunner:
-    """All three ways share the weights and the KV cache, so each step may take another."""
-
-    def __init__(
-        self, paged: PagedModel, fused: FusedModel | None = None, graphs: Graphs | None = None
-    ) -> None:
-        self.paged, self.fused, self.graphs = paged, fused, graphs
-        self.device = paged.layers[0].device
-
-    def allocate(self, blocks: int) -> None:
-        for layer in self.paged.layers:
-            self.paged.backend.allocate(layer, blocks)
+    def __init__(self, model: PagedModel, layout: CacheLayout) -> None:
+        self.model, self.cache, self.device = model, CacheManager(layout), model.devices[0]
+        self.graphs: CudaGraphs | None = None
+        size = layout.sequences * layout.table_width
+        self._block_tables = {
+            device: torch.zeros(len(layout.blocks) * size, dtype=torch.int32, device=device)
+            for device in model.devices
+        }
+        attention, groups = model.attention, list(layout.blocks)
+        for layer in attention.layers.values():
+            reach = Reach(layer.window, layer.chunk)
+            layer.block_table = self._block_tables[layer.device].split(size)[groups.index(reach)]
+            if source := attention.sources.get(layer):
+                layer.keys, layer.values = source.keys, source.values
+            else:
+                model.kernels.allocate(layer, layout.blocks[reach])
+        for state_layer in model.state_layers:
+            state_layer.allocate(layout.state_slots)
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
-        with made_current(self.device):
-            return self._run(chunks)
+        """The logits of the chunks' logit rows. The chunks of one adapter should be neighbours."""
+        model, lora = self.model, self.model.projections
+        uids = {adapter.uid for chunk in chunks if (adapter := chunk.sequence.adapter)}
+        step = Step.of(chunks, self.cache, model.kernels, lora.slots if uids else {}, model.position_axes)
+        rank = max((lora.ranks[uid] for uid in uids), default=0)
+        hooked, embeddings = not uids.isdisjoint(lora.hooked), _embeddings(chunks)
+        with made_current(self.device), ExitStack() as stack:
+            self._update_block_tables()
+            if hooked:
+                routes = (self._hooked(route(chunks)) for route in (token_route, logit_route))
+                stack.enter_context(model.with_hooked_adapters(*routes))
+            if embeddings:
+                stack.enter_context(model.with_embeddings(embeddings))
+            logits = self.graphs.run(step, rank) if self.graphs and not (hooked or embeddings) else None
+            return self.run_eagerly(step, rank) if logits is None else logits
 
-    def _run(self, chunks: list[Chunk]) -> Tensor:
-        fused, adapters = self.fused, {each.uid for chunk in chunks if (each := chunk.sequence.adapter)}
-        if fused is None or not adapters <= fused.adapter_slots.keys():
-            return self.paged(chunks)
-        batch = HostBatch.of(chunks, fused.backend, fused.adapter_slots if adapters else {})
-        if self.graphs and (logits := self.graphs.run(batch)) is not None:
-            return logits
-        packed = batch.to(self.device)
-        return fused.logits(fused.hidden(packed), packed)
+    def run_eagerly(self, step: Step, lora_rank: int) -> Tensor:
+        flat = step.flatten()
+        steps = {device: step.view(flat.to(device, non_blocking=True)) for device in self.model.devices}
+        return self.model(steps, lora_rank)
+
+    def _hooked(self, route: Route) -> Route:
+        hooked = self.model.projections.hooked
+        return [(hooked.get(adapter.uid) if adapter else None, rows) for adapter, rows in route]
+
+    def _update_block_tables(self) -> None:
+        if updates := self.cache.take_table_updates():
+            pairs = torch.from_numpy(np.array([list(updates), list(updates.values())], np.int32))
+            for device, table in self._block_tables.items():
+                places, blocks = pairs.to(device, non_blocking=True)
+                table[places] = blocks
+
+
+def _embeddings(chunks: list[Chunk]) -> list[tuple[int, Tensor]]:
+    """The input embeddings that fall within the step, each with its first row."""
+    found = []
+    for chunk, row in zip(chunks, accumulate((chunk.rows for chunk in chunks), initial=0), strict=False):
+        computed = chunk.sequence.computed
+        for span in chunk.sequence.embeddings:
+            start, stop = max(span.start, computed), min(span.stop, computed + chunk.count)
+            if start < stop:
+                found.append((row + start - computed, span.values[start - span.start : stop - span.start]))
+    return found

@@ -1,71 +1,94 @@
-"""Which tokens run in the next step. No tensors here."""
+"""Which tokens run in the next step: continuous batching with chunked prefill. No tensors here."""
 
+import time
 from collections import deque
 
-from .blocks import BlockPool
-from .sequence import Chunk, Sequence
+from .cache_manager import CacheManager
+from .sequence import Chunk, Sequence, Status
+
+# Each row that scores a prompt token holds a logit for every token of the vocabulary.
+MAX_SCORED_ROWS = 256
 
 
 class Scheduler:
     """A step has at most `max_batched_tokens` prefill rows, or `max_prefill_only_tokens` with no decode."""
 
-    def __init__(self, pool: BlockPool, max_batched_tokens: int, max_prefill_only_tokens: int) -> None:
-        self._pool = pool
+    def __init__(self, cache: CacheManager, max_batched_tokens: int, max_prefill_only_tokens: int) -> None:
+        self._cache = cache
         self._max_batched_tokens, self._max_prefill_only_tokens = max_batched_tokens, max_prefill_only_tokens
-        self._waiting: deque[Sequence] = deque()
-        # Those that hold blocks, oldest first.
+        self.waiting: deque[Sequence] = deque()
+        # Oldest first.
         self._running: list[Sequence] = []
         self.reused_tokens = 0
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+        self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self._running if sequence.blocks else self._waiting).remove(sequence)
-        self._pool.release(sequence)
+        if sequence.status is Status.RUNNING:
+            self._running.remove(sequence)
+            self._cache.close(sequence)
+        elif sequence.status is Status.WAITING:
+            self.waiting.remove(sequence)
+        sequence.status = Status.FINISHED
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Take its cache away. It is next in line, and recomputes what is no longer cached by then."""
+        self.remove(sequence)
+        sequence.status = Status.WAITING
+        self.waiting.appendleft(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """Every answer gets its next token, and prompts fill the rest of the step."""
-        self._make_room()
+        self._grow_running()
         self._admit()
-        chunks = [Chunk(sequence, 1) for sequence in self._running if sequence.uncomputed == 1]
-        prompts = [sequence for sequence in self._running if sequence.uncomputed > 1]
-        budget = self._max_batched_tokens if chunks else self._max_prefill_only_tokens
-        # Short prompts may take half of the step out of turn, so that a long one does not hold them up.
-        shortcut, in_turn = budget // 2, []
-        for sequence in prompts:
-            self.reused_tokens += self._pool.reuse_prefix(sequence)
-            if sequence.uncomputed <= shortcut:
-                chunks.append(Chunk(sequence, sequence.uncomputed))
-                shortcut, budget = shortcut - sequence.uncomputed, budget - sequence.uncomputed
-            else:
-                in_turn.append(sequence)
-        for sequence in in_turn:
-            if budget:
-                chunks.append(Chunk(sequence, min(sequence.uncomputed, budget)))
-                budget -= chunks[-1].count
-        return chunks
+        decodes = [Chunk(sequence, 1) for sequence in self._running if sequence.uncomputed == 1]
+        prefills = [sequence for sequence in self._running if sequence.uncomputed > 1]
+        budget = self._max_batched_tokens if decodes else self._max_prefill_only_tokens
+        return decodes + self._prefill_chunks(prefills, budget) if prefills else decodes
 
-    def _make_room(self) -> None:
-        """When the cache is full, the youngest give way, and are computed again later."""
+    def _grow_running(self) -> None:
+        """When the cache is full, the youngest are preempted."""
         index = 0
         while index < len(self._running):
             sequence = self._running[index]
-            if self._pool.extend(sequence, len(sequence.tokens)):
-                index += 1
-                continue
-            youngest = self._running.pop()
-            self._pool.release(youngest)
-            self._waiting.appendleft(youngest)
-            self.preemptions += 1
+            # Another sequence may have computed the same prompt since this one was admitted.
+            if sequence.uncomputed > 1:
+                self._count_reused(sequence, self._cache.reuse_prefix(sequence))
+            while sequence.status is Status.RUNNING and not self._cache.extend(
+                sequence, len(sequence.tokens)
+            ):
+                self.preempt(self._running[-1])
+                self.preemptions += 1
+            index += 1
 
     def _admit(self) -> None:
-        while self._waiting:
-            sequence = self._waiting[0]
-            reused = self._pool.reuse_prefix(sequence)
-            if not self._pool.extend(sequence, len(sequence.tokens)):
-                self._pool.release(sequence)
+        while self.waiting and self._cache.open(sequence := self.waiting[0]):
+            reused = self._cache.reuse_prefix(sequence)
+            if not self._cache.extend(sequence, len(sequence.tokens)):
+                self._cache.close(sequence)
                 return
-            self.reused_tokens += reused
-            self._running.append(self._waiting.popleft())
+            self._count_reused(sequence, reused)
+            sequence.status, sequence.started_at = Status.RUNNING, sequence.started_at or time.monotonic()
+            self._running.append(self.waiting.popleft())
+
+    def _count_reused(self, sequence: Sequence, tokens: int) -> None:
+        self.reused_tokens += tokens
+        if len(sequence.tokens) == sequence.prompt_length:
+            sequence.cached_tokens = min(sequence.cached_tokens + tokens, sequence.computed)
+
+    def _prefill_chunks(self, sequences: list[Sequence], budget: int) -> list[Chunk]:
+        # Short prompts may take half of the step out of turn, so that a long one does not hold them up.
+        shortcut, short, long = budget // 2, [], []
+        for sequence in sequences:
+            if sequence.uncomputed <= shortcut:
+                shortcut -= sequence.uncomputed
+                short.append(sequence)
+            else:
+                long.append(sequence)
+        chunks, scorable = [], MAX_SCORED_ROWS
+        for sequence in short + long:
+            if count := min(sequence.uncomputed, budget, scorable if sequence.needs_scores else budget):
+                chunks.append(Chunk(sequence, count))
+                budget, scorable = budget - count, scorable - chunks[-1].scored_rows
+        return chunks

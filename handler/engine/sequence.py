@@ -1,32 +1,69 @@
 """One answer in the making, and what an engine does with it."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Protocol
 
+from ..messages import Json
+
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from ..adapters.bank import Adapter
     from .sampling import SampledToken, SamplingParams
 
 
+class Status(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+@dataclass(frozen=True)
+class InputEmbeddings:
+    """Rows that stand in for the embeddings of a prompt's tokens from `start` on, as an image's do."""
+
+    start: int
+    values: "Tensor"
+    # The same only for the same values, so that a cached prefix is reused only then.
+    digest: bytes
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.values)
+
+
 @dataclass(eq=False)
 class Sequence:
-    # The prompt, then the tokens chosen so far.
+    # The prompt, then the tokens sampled so far.
     tokens: list[int]
     max_tokens: int
     sampling: "SamplingParams"
     adapter: "Adapter | None" = None
     # Only sequences with the same salt share cached prefixes.
     cache_salt: bytes = b""
+    # If it is a list, the engine fills it with the score of each prompt token but the first.
+    prompt_logprobs: "list[SampledToken] | None" = None
+    embeddings: tuple[InputEmbeddings, ...] = ()
+    # [axis, prompt token], where RoPE's positions are not 0, 1, 2... The answer goes on from the highest.
+    position_ids: list[list[int]] | None = None
     prompt_length: int = field(init=False)
-
-    # The first `computed` tokens have their keys and values in `blocks`.
+    status: Status = Status.WAITING
+    # The first `computed` tokens are in the cache.
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
-    # For each full block, a digest of the adapter and of all tokens up to the block's end.
+    # When it was first scheduled, by time.monotonic(), and how much of its prompt was found cached.
+    started_at: float | None = None
+    cached_tokens: int = 0
+    # The length for which RoPE is scaled, if that depends on a length and the sequence is long enough.
+    rope_length: int = 0
+    # For each full block, a digest of all that its keys and values depend on.
     digests: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.position_shift = (
+            max(map(max, self.position_ids)) + 1 - len(self.tokens) if self.position_ids else 0
+        )
 
     @property
     def tokens_left(self) -> int:
@@ -36,31 +73,43 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def needs_scores(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
+
 
 @dataclass
 class Chunk:
-    """The rows of one sequence in a step: its next uncomputed tokens, then guesses at those that follow."""
+    """The rows of one sequence in a step: its next uncomputed tokens, then draft tokens."""
 
     sequence: Sequence
     count: int
     draft: list[int] = field(default_factory=list)
-    # Whether it reaches the sequence's end, so that a token is chosen.
-    chooses: bool = field(init=False)
+    # Whether it reaches the sequence's end, so that a token is sampled.
+    samples: bool = field(init=False)
+    # How many of its first rows score the prompt token that follows them.
+    scored_rows: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.chooses = self.count == self.sequence.uncomputed
+        self.samples = self.count == self.sequence.uncomputed
+        self.scored_rows = self.count - self.samples if self.sequence.needs_scores else 0
 
     @property
     def rows(self) -> int:
         return self.count + len(self.draft)
 
     @property
+    def sampled_rows(self) -> int:
+        return 1 + len(self.draft) if self.samples else 0
+
+    @property
     def logit_rows(self) -> int:
-        return 1 + len(self.draft) if self.chooses else 0
+        """They are always its last rows."""
+        return self.scored_rows + self.sampled_rows
 
 
 class Engine(Protocol):
-    """It knows nothing of text: whoever reads a step's choices removes the sequences that they finish."""
+    """It knows nothing of text: whoever reads a step's tokens removes the sequences that they finish."""
 
     # The most tokens that one sequence may have.
     context_length: int
@@ -73,5 +122,8 @@ class Engine(Protocol):
 
     def update_adapters(self) -> None:
         """Called after the adapter bank has changed."""
+
+    def describe(self) -> Json:
+        """Its `path`, whether it has `cuda_graphs`, and the `reason` if it is not the fastest."""
 
     def stats(self) -> dict[str, float]: ...

@@ -40,7 +40,7 @@ def allocate(layer: AttentionLayer, blocks: int) -> None:
     )
 
 
-def _norm_and_rope(heads: Tensor, norm: Tensor | None, rope: Rope) -> None:
+def norm_and_rope(heads: Tensor, norm: Tensor | None, rope: Rope) -> None:
     x = _widened(heads) if norm is None else _rms_norm(heads, norm, rope.eps)
     if rope.cos_sin is not None:
         cos, sin = rope.cos_sin[:, None].unbind(2)
@@ -66,11 +66,11 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: AttentionBatch, rope: R
     queries, kv = qkv.tensor_split([layer.heads * layer.head_dim], 1)
     queries = queries.unflatten(1, (layer.heads, -1))
     if rope is not None:
-        _norm_and_rope(queries, rope.query_norm, rope)
+        norm_and_rope(queries, rope.query_norm, rope)
     if layer.writes_cache:
         if rope is not None:
             keys = kv[:, : layer.kv_heads * layer.head_dim].unflatten(1, (layer.kv_heads, -1))
-            _norm_and_rope(keys, rope.key_norm, rope)
+            norm_and_rope(keys, rope.key_norm, rope)
         store_kv(kv, layer, batch)
 
     starts = torch.zeros_like(batch.positions)

@@ -54,7 +54,7 @@ class TextGeneration(Task):
 
     def describe(self) -> Json:
         chat = any(prompting.tokenizer.chat_template for prompting in self._promptings.values())
-        return {"chat": chat, "context_length": self.engine.context_length}
+        return {"chat": chat, "context_length": self.engine.context_length, "engine": self.engine.describe()}
 
     def stats(self) -> dict[str, float]:
         counts = {

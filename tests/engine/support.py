@@ -1,5 +1,9 @@
+import pytest
+import torch
+
 from marula.runtime import Runtime
 from marula.settings import Settings
+from tests import tiny
 
 
 def runtime_for(folder, **settings):
@@ -11,10 +15,29 @@ def texts_of(runtime, prompts, **options):
 
 
 def path_of(runtime):
-    runner = getattr(runtime.task.engine, "runner", None)
-    if runner is None:
-        return "generate"
-    if runtime.device.type == "cuda":
-        assert runner.paged.backend.__name__.endswith("cuda.operations")
-        assert bool(runner.graphs) == bool(runner.fused)
-    return "fused" if runner.fused else "paged"
+    """The engine's path. It fails if the paged engine fell back to a slower way."""
+    engine = runtime.describe()["engine"]
+    assert engine["path"] == "generate" or engine["reason"] is None
+    return engine["path"]
+
+
+def parts_of(runtime):
+    return {type(part).__name__ for part in runtime.task.engine.runner.model.parts.values()} - {"Projection"}
+
+
+def assert_as_reference(model, prompt, result, whole_prefix=False):
+    """Each served token is the reference's likeliest, and has its log-probability.
+
+    With `whole_prefix`, the reference reads each prefix afresh, as a RoPE that depends on the length needs.
+    """
+    ids, served = tiny.tokenizer()(prompt).input_ids, result["logprobs"]
+    tokens = torch.tensor([ids + [each["token_id"] for each in served[:-1]]])
+    with torch.no_grad():
+        if whole_prefix:
+            ends = range(len(ids), tokens.shape[1] + 1)
+            logits = torch.cat([model(input_ids=tokens[:, :end]).logits[:, -1] for end in ends])
+        else:
+            logits = model(input_ids=tokens).logits[0, len(ids) - 1 :]
+    best = logits.log_softmax(-1).max(-1)
+    assert [each["token_id"] for each in served] == best.indices.tolist()
+    assert [each["logprob"] for each in served] == pytest.approx(best.values.tolist(), abs=2e-3)

@@ -1,0 +1,108 @@
+"""The start-up check for decoders: a few steps, over several blocks and with a LoRA, beside the plain model."""
+
+import inspect
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..adapters.adapter import Edit, LowRank
+from ..adapters.bank import Adapter
+from ..kernels.interface import BLOCK
+from ..models.check import require_same
+from ..models.paged_model import TRACED_TOKENS, PagedModel
+from ..models.parts.projection import is_projection
+from ..models.parts.trace import Call
+from .cache_groups import Reach
+from .cache_manager import CacheLayout
+from .generate_engine import Generation
+from .runner import ModelRunner
+from .sampling import SamplingParams
+from .sequence import Chunk, Sequence
+
+_LONG, _SHORT = BLOCK + 1, 3
+# About one decoder layer's worth.
+_ADAPTED_LAYERS = 8
+TRIAL_RANK = 2
+
+
+def trial_layout(model: PagedModel) -> CacheLayout:
+    reaches = sorted({Reach(layer.window, layer.chunk) for layer in model.attention.layers.values()})
+    state_slots = 2 if model.state_layers else 0
+    return CacheLayout(2, 2 * BLOCK, dict.fromkeys(reaches, 3), 0, 2 * BLOCK, state_slots)
+
+
+class Trial:
+    """It must be made while the model is still plain. Without a trace, the short prompt has no LoRA."""
+
+    def __init__(self, model: Any, trace: Call | None, exact: bool) -> None:
+        self._model, self._exact = model, exact
+        vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
+        self._tokens = [(37 * index + 11) % vocabulary for index in range(1, _LONG + 2)]
+        self._edits = _made_up_lora(trace) if trace else {}
+        with ExitStack() as hooks:
+            for layer, edit in self._edits.items():
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, x, out, edit=edit: edit.apply(out, x[0]))
+                )
+            short = self._last_two_logits(_SHORT + 1)
+        # [step, sequence, vocabulary]
+        self._expected = torch.stack((self._last_two_logits(_LONG + 1), short), 1)
+
+    def _last_two_logits(self, length: int) -> Tensor:
+        ids = torch.tensor([self._tokens[:length]], device=self._model.device)
+        fewer = (
+            {"logits_to_keep": 2}
+            if "logits_to_keep" in inspect.signature(self._model.forward).parameters
+            else {}
+        )
+        logits: Tensor = self._model(input_ids=ids, use_cache=False, **fewer).logits
+        return logits[0, -2:]
+
+    def check(self, runner: ModelRunner, with_lora: bool = True) -> None:
+        """Prefill of two packed prompts, and then a decode step."""
+        adapter, projections = Adapter("trial", Path(), self._edits), runner.model.projections
+        pair = [
+            Sequence(self._tokens[:_LONG], 2, SamplingParams(), cache_salt=b"trial"),
+            Sequence(self._tokens[:_SHORT], 2, SamplingParams(), adapter),
+        ][: 1 + with_lora]
+        projections.set_adapters([adapter] if with_lora else [])
+        for sequence in pair:
+            runner.cache.open(sequence)
+        try:
+            for expected in self._expected:
+                chunks = [Chunk(sequence, sequence.uncomputed) for sequence in pair]
+                for sequence in pair:
+                    runner.cache.extend(sequence, len(sequence.tokens))
+                require_same(runner(chunks), expected[: len(pair)], self._exact)
+                for chunk in chunks:
+                    runner.cache.advance(chunk.sequence, chunk.count)
+                    chunk.sequence.tokens = self._tokens[: chunk.sequence.computed + 1]
+        finally:
+            projections.clear()
+            for sequence in pair:
+                runner.cache.close(sequence)
+
+    def check_padding(self) -> bool:
+        """Whether `generate` gives a short prompt the same logits beside a long one as alone."""
+        short = self._last_two_logits(_SHORT + 1)[1]
+        with closing(Generation(self._model, [self._tokens[:_LONG], self._tokens[:_SHORT]], 2)) as generation:
+            generation.advance()
+            logits = generation.advance([self._tokens[_LONG], self._tokens[_SHORT]])
+        require_same(logits, torch.stack((self._expected[1, 0], short)), self._exact)
+        return True
+
+
+def _made_up_lora(trace: Call) -> dict[Any, Edit]:
+    """It changes the outputs of the first linear layers by about as much as they hold."""
+    edits = {}
+    for call in [call for call in trace.walk() if is_projection(call, TRACED_TOKENS)][:_ADAPTED_LAYERS]:
+        x, out = call.input.float(), call.output.float()
+        a, b = (torch.arange(TRIAL_RANK * each.shape[-1], device=out.device).sin() for each in (x, out))
+        a, b = a.view(TRIAL_RANK, -1), b.view(-1, TRIAL_RANK)
+        b *= 0.5 * out.norm() / (x.to(out.device) @ a.T @ b.T).norm().clamp(min=1e-6)
+        dtype = torch.float32 if out.device.type == "cpu" else call.output.dtype
+        edits[call.module] = Edit(low_rank=LowRank(a.to(dtype), b.to(dtype)))
+    return edits

@@ -1,0 +1,204 @@
+"""transformers' own model on packed rows, with a paged cache and with each known part swapped for a fast one."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..adapters.bank import AdapterBank
+from ..kernels.interface import KernelBackend
+from ..kernels.linear import PackedLinear
+from .check import Unsupported
+from .parts.attention import FusedAttention
+from .parts.base import Part, forward_name, replaced
+from .parts.context import ForwardContext, Route, StepTensors
+from .parts.decoder_layer import DecoderLayer
+from .parts.mlp import GatedMlp
+from .parts.norm import RmsNorm
+from .parts.paged_attention import PagedAttention, attend_with, redirected_attention
+from .parts.projection import Projections
+from .parts.recurrent import GatedDeltaNet, Recurrent, ShortConv
+from .parts.rope import LengthScaledRope, is_rotary_embedding
+from .parts.trace import Call, Tracer
+
+# A prime, so that the rows of a traced tensor are not mistaken for its heads.
+TRACED_TOKENS = 5
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def trace_decoder(model: Any) -> Call:
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise Unsupported("it does not take packed positions")
+    tracer, positions = Tracer(), _traced_positions(model)
+    with redirected_attention(model):
+        return tracer.run(model, lambda: _forward(model, 7 * positions, positions[None], tracer.attend))
+
+
+def _traced_positions(model: Any) -> Tensor:
+    return torch.arange(1, 3 * TRACED_TOKENS, 3, device=model.device)
+
+
+def _forward(model: Any, tokens: Tensor, position_ids: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+    before = attend_with.set(attend)
+    try:
+        positions = position_ids.long() if len(position_ids) == 1 else position_ids[:, None].long()
+        logits: Tensor = model(input_ids=tokens.long()[None], position_ids=positions, use_cache=False).logits
+        return logits[0]
+    finally:
+        attend_with.reset(before)
+
+
+class PagedModel:
+    """The model is changed only between `install` and `uninstall`. Without `fuse`, only what must be is."""
+
+    def __init__(
+        self,
+        model: Any,
+        trace: Call,
+        bank: AdapterBank,
+        kernels: KernelBackend,
+        adapter_slots: int,
+        fuse: bool,
+    ) -> None:
+        self.model, self._bank, self.kernels = model, bank, kernels
+        self._context = context = ForwardContext(kernels)
+        config, calls = model.config.get_text_config(), list(trace.walk())
+        self.attention = PagedAttention([call for call in calls if call.attention], config, context)
+        self.projections = Projections(context, TRACED_TOKENS, adapter_slots)
+        self._rotaries = [call for call in calls if is_rotary_embedding(call)]
+        context.rope_outputs = [call.result for call in self._rotaries]
+        self.position_axes = 3 if any(hasattr(call.module, "mrope_section") for call in self._rotaries) else 1
+        self.parts: dict[nn.Module, Part] = {}
+        for call in calls:
+            if call.output is not None and call.input is not None and (part := self._recognise(call, fuse)):
+                self.parts[call.module] = part
+        recurrent = [part for part in self.parts.values() if isinstance(part, Recurrent)]
+        self.state_layers = [layer for part in recurrent for layer in part.state_layers]
+        kinds = [kind for kind in getattr(config, "layer_types", None) or () if kind not in _ATTENTION_LAYERS]
+        if len(kinds) > len(recurrent):
+            raise Unsupported(f"it has {', '.join(sorted(set(kinds)))} layers of a kind of their own")
+        if getattr(model, "_is_stateful", False) and not recurrent:
+            raise Unsupported("it keeps a recurrent state of a kind of its own")
+        self._link_layers(calls)
+        outputs = [call.output for call in calls if call.output is not None]
+        self.devices = list(dict.fromkeys([model.device, *(each.device for each in outputs)]))
+        self._installed = ExitStack()
+        self._plain_forwards = {module: getattr(module, forward_name(module)) for module in self.parts}
+
+    def _recognise(self, call: Call, fuse: bool) -> Part | None:
+        context, projections = self._context, self.projections
+        if projections.fits(call):
+            return projections.of(call)
+        if call.attention:
+            layer = self.attention.layers[call.module]
+            # Layers that share keys and values hand them on in their own `forward`.
+            shares = not layer.writes_cache or layer in self.attention.sources.values()
+            return (
+                FusedAttention.find(call, context, projections, layer, self.parts)
+                if fuse and not shares
+                else None
+            )
+        recurrent = GatedDeltaNet.find(call, context, projections) or ShortConv.find(
+            call, context, projections
+        )
+        if recurrent or not fuse:
+            return recurrent
+        return (
+            RmsNorm.find(call, context)
+            or GatedMlp.find(call, context, projections)
+            or DecoderLayer.find(call, context, self.parts)
+        )
+
+    def _link_layers(self, calls: list[Call]) -> None:
+        for parent in calls:
+            for first, second in pairwise(parent.children):
+                layer, following = self.parts.get(first.module), self.parts.get(second.module)
+                if isinstance(layer, DecoderLayer) and first.output.device == second.input.device:
+                    if isinstance(following, DecoderLayer):
+                        layer.hand_over_to(following)
+                    layer.is_last = isinstance(following, RmsNorm) and second is parent.children[-1]
+
+    def install(self) -> None:
+        keep, model, context = self._installed.enter_context, self.model, self._context
+        keep(redirected_attention(model))
+        if self.kernels.activation_type(model.dtype) != model.dtype:
+            keep(_float32_activations(model))
+        for module, part in self.parts.items():
+            keep(replaced(module, forward_name(module), part.forward))
+        for module in self.attention.tempered:
+            keep(replaced(module, "attn_temperature_tuning", False))
+        for module, call in {call.module: call for call in self._rotaries}.items():
+            if LengthScaledRope.is_needed(call):
+                rope = LengthScaledRope(call, context, _traced_positions(model))
+                keep(replaced(module, forward_name(module), rope.forward))
+            keep(module.register_forward_hook(lambda _, __, output: context.rope_outputs.append(output)))
+        head = model.get_output_embeddings()
+        keep(head.register_forward_pre_hook(lambda _, args: context.narrow(args[0])))
+        if len(self.devices) > 1:
+            keep(_following_devices(model))
+
+    def uninstall(self) -> None:
+        self._installed.close()
+
+    def __call__(self, steps: dict[torch.device, StepTensors], lora_rank: int) -> Tensor:
+        """The logits of the step's logit rows. It reads no tensor's value, so a CUDA graph can capture it."""
+        self._context.begin(steps, lora_rank)
+        step = steps[self.devices[0]]
+        return _forward(self.model, step.tokens, step.position_ids, self.attention)
+
+    @contextmanager
+    def with_hooked_adapters(self, route: Route, logit_route: Route) -> Iterator[None]:
+        """Apply what the LoRA tables cannot hold. A part that would bypass a changed module steps aside."""
+        hooked = frozenset(module for adapter, _ in route if adapter for module in adapter.edits)
+        with ExitStack() as stack:
+            keep = stack.enter_context
+            keep(replaced(self._context, "hooked", hooked))
+            keep(replaced(self._context, "route", route))
+            for module, part in self.parts.items():
+                if not hooked.isdisjoint(part.bypassed):
+                    keep(replaced(module, forward_name(module), self._plain_forwards[module]))
+            keep(self._bank.route(route))
+            head = self.model.get_output_embeddings()
+            keep(head.register_forward_pre_hook(lambda *_: keep(self._bank.route(logit_route))))
+            yield
+
+    @contextmanager
+    def with_embeddings(self, spans: list[tuple[int, Tensor]]) -> Iterator[None]:
+        """Put each [rows, width] tensor in place of the token embeddings from its first row on."""
+
+        def overwrite(module: nn.Module, args: Any, embeddings: Tensor) -> None:
+            for row, values in spans:
+                embeddings[0, row : row + len(values)] = values
+
+        with self.model.get_input_embeddings().register_forward_hook(overwrite):
+            yield
+
+
+@contextmanager
+def _float32_activations(model: Any) -> Iterator[None]:
+    """The CPU's kernels take float32 rows. The large weights stay narrow, and the small ones are widened."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                stack.enter_context(module.register_forward_hook(lambda _, __, output: output.float()))
+            elif not isinstance(module, PackedLinear) and not type(module).__module__.startswith("marula."):
+                for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                    if tensor.dtype in (torch.bfloat16, torch.float16):
+                        stack.enter_context(replaced(tensor, "data", tensor.data.float()))
+        yield
+
+
+@contextmanager
+def _following_devices(model: Any) -> Iterator[None]:
+    """Triton launches on the current GPU, so each placed module makes its own the current one."""
+    with ExitStack() as stack:
+        for name, device in model.hf_device_map.items():
+            module = model.get_submodule(name)
+            stack.enter_context(
+                module.register_forward_pre_hook(lambda *_, to=device: torch.cuda.set_device(to))
+            )
+        yield

@@ -1,0 +1,1 @@
+"""Fast equals of the modules that decoders are made of, each recognised by what it computes."""

@@ -1,0 +1,45 @@
+"""What every part has, and what it is built from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from .context import ForwardContext
+from .trace import Call
+
+
+class Part(ABC):
+    """Does a module's work on [row, width] tensors, in place of its `forward`."""
+
+    def __init__(self, call: Call, context: ForwardContext) -> None:
+        self.module, self.context = call.module, context
+        # The modules whose weights it reads without calling them. An adapter's hooks on those would not run.
+        self.bypassed: set[nn.Module] = set()
+        # Attention modules also return their weights, which nothing reads.
+        self._extras = (None,) * (len(call.result) - 1) if isinstance(call.result, tuple) else None
+
+    @abstractmethod
+    def run(self, rows: Tensor) -> Tensor: ...
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        out = self.run(hidden_states.reshape(-1, hidden_states.shape[-1]).contiguous())
+        out = out.view(*hidden_states.shape[:-1], -1)
+        return out if self._extras is None else (out, *self._extras)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def forward_name(module: nn.Module) -> str:
+    """On several GPUs, accelerate wraps `forward` to move its inputs, and keeps the original here."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"

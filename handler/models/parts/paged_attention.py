@@ -1,0 +1,112 @@
+"""Marula's attention and KV cache behind transformers' attention interface, for any module that calls it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from ...kernels.interface import AttentionLayer
+from ..check import Unsupported
+from .context import ForwardContext
+from .trace import Call
+
+_IMPLEMENTATION = "marula_paged"
+# What a model may pass to its attention without changing what attention means.
+_UNDERSTOOD = {
+    *("scaling", "sliding_window", "softcap", "s_aux", "is_causal", "dropout"),
+    *("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"),
+}
+
+attend_with: ContextVar[Callable[..., Tensor]] = ContextVar("attend_with")
+AttentionInterface.register(
+    _IMPLEMENTATION, lambda *args, **kwargs: (attend_with.get()(*args, **kwargs), None)
+)
+
+
+@contextmanager
+def redirected_attention(model: Any) -> Iterator[None]:
+    """The language model's attention goes to `attend_with`. A vision tower keeps its own."""
+    config = model.config.get_text_config()
+    owner = next(
+        each for each in model.modules() if isinstance(each, PreTrainedModel) and each.config is config
+    )
+    if not owner._supports_attention_backend:
+        raise Unsupported("it does not use transformers' attention interface")
+    plain = config._attn_implementation
+    owner.set_attn_implementation(_IMPLEMENTATION)
+    try:
+        yield
+    finally:
+        owner.set_attn_implementation(plain)
+
+
+class PagedAttention:
+    """The attention layers of a traced model. Their caches are the caller's to allocate."""
+
+    def __init__(self, calls: list[Call], config: Any, context: ForwardContext) -> None:
+        self._context = context
+        self.layers: dict[nn.Module, AttentionLayer] = {}
+        # For a layer that reads another's keys and values, that other.
+        self.sources: dict[AttentionLayer, AttentionLayer] = {}
+        writers: dict[int, AttentionLayer] = {}
+        for call in calls:
+            assert call.attention
+            layer = self.layers[call.module] = _describe(call, config)
+            source = writers.setdefault(id(call.attention.key), layer)
+            if source is not layer and (source.window, source.chunk) == (layer.window, layer.chunk):
+                layer.writes_cache, self.sources[layer] = False, source
+        if not calls:
+            raise Unsupported("it does not call transformers' attention interface")
+        if len(self.layers) < len(calls):
+            raise Unsupported("it runs an attention layer more than once")
+        slides = not getattr(config, "layer_types", None) and getattr(config, "sliding_window", None)
+        if slides and not any(layer.window for layer in self.layers.values()):
+            raise Unsupported("its sliding window exists only as a mask")
+        # Llama 4 counts positions from the start of the batch for this, so it is done here instead.
+        self.tempered = [
+            each
+            for each in self.layers
+            if getattr(each, "attn_temperature_tuning", False) and not each.use_rope
+        ]
+
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+        layer = self.layers[module]
+        batch = self._context.steps[layer.device].attention
+        if module in self.tempered:
+            stretches = ((batch.positions + 1) / module.floor_scale).floor()
+            query = (query * (stretches.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
+        parts = (query, key, value) if layer.writes_cache else (query,)
+        qkv = torch.cat([each[0].transpose(0, 1).flatten(1) for each in parts], dim=1)
+        out = self._context.kernels.attention(qkv, layer, batch, None)
+        return out.view(1, -1, layer.heads, layer.value_dim)
+
+
+def _describe(call: Call, config: Any) -> AttentionLayer:
+    attention, module = call.attention, call.module
+    assert attention
+    options = {name: each for name, each in attention.options.items() if each is not None}
+    if unknown := {name for name, each in options.items() if each is not False} - _UNDERSTOOD:
+        raise Unsupported(f"its attention takes {', '.join(sorted(unknown))}")
+    if attention.mask is not None or not options.get("is_causal", getattr(module, "is_causal", True)):
+        raise Unsupported("its attention is not plainly causal")
+    kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    kind = kinds[index] if kinds and index is not None else None
+    window = options.get("sliding_window") or (config.sliding_window if kind == "sliding_attention" else 0)
+    _, heads, _, head_dim = attention.query.shape
+    return AttentionLayer(
+        heads=heads,
+        kv_heads=attention.key.shape[1],
+        head_dim=head_dim,
+        value_dim=attention.value.shape[3],
+        scale=float(options.get("scaling") or head_dim**-0.5),
+        dtype=attention.value.dtype,
+        device=attention.value.device,
+        window=int(window or 0),
+        chunk=config.attention_chunk_size if kind == "chunked_attention" else 0,
+        softcap=float(options.get("softcap", 0)),
+        sinks=options["s_aux"].float().contiguous() if "s_aux" in options else None,
+    )

@@ -1,0 +1,127 @@
+"""Each family that people fine-tune runs on the paged engine, equals transformers, and can be captured."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from marula.engine import build, cuda_graphs, sizing
+from marula.messages import Request
+from tests import tiny
+from tests.engine.support import assert_as_reference, parts_of, path_of, runtime_for
+from tests.tiny_families import FAMILIES, family_model
+
+FUSED = {"RmsNorm", "FusedAttention", "DecoderLayer", "GatedMlp"}
+# What else each family's modules become. The rest runs as transformers wrote it.
+PARTS = {
+    "qwen3-moe": FUSED - {"GatedMlp"},
+    "qwen3-next": FUSED | {"GatedDeltaNet"},
+    "qwen3.5": FUSED | {"GatedDeltaNet"},
+    "qwen3.5-moe": FUSED | {"GatedDeltaNet"},
+    "gemma4": {"RmsNorm", "GatedMlp"},
+    "gpt-oss": FUSED - {"GatedMlp"},
+    "mixtral": FUSED - {"GatedMlp"},
+    "ministral3": {"RmsNorm", "GatedMlp"},
+    "deepseek-v3": {"RmsNorm", "GatedMlp"},
+    "olmo3": {"RmsNorm", "GatedMlp"},
+    "cohere2": {"FusedAttention", "GatedMlp"},
+    "lfm2": FUSED | {"ShortConv"},
+}
+HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "is_nonzero", "equal", "bincount")
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        indices = args[1] if "index" in str(operation) and isinstance(args[1], list | tuple) else ()
+        by_mask = any(each is not None and each.dtype == torch.bool for each in indices)
+        self.seen.append(("nonzero" if by_mask else str(operation), getattr(result, "shape", None)))
+        return result
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Graphs without a GPU. A replay runs the same Python, and must run the operations that were captured."""
+    count = []
+
+    def capture(work, pool):
+        def run():
+            with Operations() as operations, monkeypatch.context() as patch:
+                patch.setattr(torch.Tensor, "tolist", None)
+                work()
+            return operations.seen
+
+        captured = run()
+        assert not [name for name, _ in captured if any(read in name for read in HOST_READS)]
+
+        def replay():
+            assert run() == captured
+            count.append(1)
+
+        return replay
+
+    monkeypatch.setattr(cuda_graphs, "capture", capture)
+    monkeypatch.setattr(cuda_graphs, "ROW_COUNTS", (8, 64))
+    monkeypatch.setattr(build, "uses_cuda_graphs", lambda model: True)
+    return count
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp(request.param)
+    base = family_model(root / "base", request.param)
+    layers = tiny.reference_model(base).named_modules()
+    targets = [name for name, each in layers if type(each) is torch.nn.Linear and name != "lm_head"]
+    targets = "|".join(name for name in targets if "router" not in name)
+    adapters = {
+        "lora": str(tiny.lora(base, root / "lora", 1, target_modules=targets)),
+        "dora": str(tiny.lora(base, root / "dora", 2, target_modules=targets, r=3, use_dora=True)),
+    }
+    references = {name: tiny.reference_model(base, adapters.get(name)) for name in ("base", *adapters)}
+    return request.param, base, adapters, references
+
+
+def mixed_batch(references, prompts, max_tokens):
+    options = {"max_tokens": max_tokens, "logprobs": 0, "ignore_eos": True}
+    return [{"prompt": prompt, "adapter": name} | options for prompt in prompts for name in references]
+
+
+def assert_all_as_reference(name, references, instances, results):
+    for instance, result in zip(instances, results, strict=True):
+        assert_as_reference(references[instance["adapter"]], instance["prompt"], result, name == "phi4")
+
+
+def test_it_equals_transformers_through_chunks_reuse_and_preemption(family, monkeypatch):
+    name, base, adapters, references = family
+    monkeypatch.setattr(sizing, "step_limits", lambda device: (24, 50))
+    runtime = runtime_for(base, adapters=adapters)
+    assert path_of(runtime) == "paged"
+    assert parts_of(runtime) == PARTS.get(name, FUSED)
+
+    first = mixed_batch(references, [tiny.TEXT[:60], tiny.TEXT[:230]], 14)
+    runtime.submit(Request("first", first))
+    scheduler, results, steps = runtime.task.engine._scheduler, {}, 0
+    while runtime.busy:
+        results |= {event.index: event.result for event in runtime.step()}
+        if (steps := steps + 1) in (3, 11, 12, 25) and scheduler._running:
+            scheduler.preempt(scheduler._running[steps % len(scheduler._running)])
+    assert_all_as_reference(name, references, first, [results[index] for index in range(len(first))])
+
+    before = runtime.stats()["prefix_hit_tokens_total"]
+    second = mixed_batch(references, [tiny.TEXT[:230] + " and then another question"], 4)
+    assert_all_as_reference(name, references, second, runtime.predict(second))
+    assert runtime.stats()["prefix_hit_tokens_total"] - before >= 3 * 64
+    assert runtime.stats()["kv_blocks_used"] == 0
+
+
+def test_its_steps_have_fixed_shapes_and_read_nothing_on_the_host(family, replays):
+    name, base, adapters, references = family
+    runtime = runtime_for(base, adapters=adapters, device="cpu", max_batch=4, speculation=False)
+    assert runtime.describe()["engine"] == {"path": "paged", "cuda_graphs": True, "reason": None}
+    replays.clear()
+    instances = mixed_batch(references, ["The marula tree"], 3)
+    assert_all_as_reference(name, references, instances, runtime.predict(instances))
+    assert len(replays) >= 3
