@@ -21,7 +21,7 @@ from .cuda_graphs import CudaGraphs, GraphShape, padding_step
 from .generate_engine import GenerateEngine, leave_sampling_to_marula
 from .paged_engine import PagedEngine
 from .runner import ModelRunner
-from .sampling import Draw, SamplingParams, sample
+from .sampling import Draw, SamplingParams, sample, warm_up
 from .scheduler import MAX_SCORED_ROWS
 from .sequence import Engine
 from .sizing import Sizes, choose_sizes, step_limits
@@ -55,6 +55,7 @@ def build_engine(
         batches = not (scaling and context > scaling.threshold) and first_working([trial.check_padding], [])
         return GenerateEngine(model, bank, context, bool(batches), reasons[-1])
 
+    warm_up(paged.devices[-1], config.vocab_size, paged.kernels.activation_type(model.dtype))
     workspace = _peak_step_bytes(paged, sequences)
     sizes = choose_sizes(paged, context, sequences, settings.kv_cache_size, settings.speculation, workspace)
     runner = ModelRunner(paged, sizes.cache)

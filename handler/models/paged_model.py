@@ -1,6 +1,7 @@
 """transformers' own model on packed rows, with a paged cache and with each known part swapped for a fast one."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
@@ -34,7 +35,9 @@ def trace_decoder(model: Any) -> Call:
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise Unsupported("it does not take packed positions")
     tracer, positions = Tracer(), _traced_positions(model)
-    with redirected_attention(model):
+    # Its advice to install other kernels is for the plain layers, which are about to be replaced.
+    advice = logging.getLogger("transformers.integrations.hub_kernels")
+    with redirected_attention(model), replaced(advice, "disabled", True):
         return tracer.run(model, lambda: _forward(model, 7 * positions, positions[None], tracer.attend))
 
 

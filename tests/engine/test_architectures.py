@@ -1,43 +1,36 @@
-"""Every family answers as transformers does, on the path that is expected of it."""
+"""Older and rarer architectures answer as transformers does, each on the path that is expected of it."""
 
 import pytest
 import torch
 
 from tests import tiny
 from tests.engine.support import path_of, runtime_for, texts_of
+from tests.tiny_families import family_model
 
 WINDOW = {"sliding_window": 20}
 GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 16, "tie_word_embeddings": False} | WINDOW
-LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 FAMILIES = {
-    "llama": ("fused", "llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama-yarn": ("fused", "llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
+    "llama": ("paged", "llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-yarn": ("paged", "llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
     "llama-odd-sizes": (
-        "fused",
+        "paged",
         "llama",
         {"hidden_size": 60, "num_attention_heads": 10, "intermediate_size": 50},
     ),
     "llama-relu": ("paged", "llama", {"hidden_act": "relu"}),
-    "qwen2": ("fused", "qwen2", {"use_sliding_window": True, "max_window_layers": 1} | WINDOW),
-    "qwen3": ("fused", "qwen3", {"head_dim": 32}),
-    "mistral": ("fused", "mistral", WINDOW),
-    "gemma": ("fused", "gemma", {"head_dim": 16, "tie_word_embeddings": False}),
-    "gemma2": ("fused", "gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
-    "gemma3": ("fused", "gemma3_text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "mistral": ("paged", "mistral", WINDOW),
+    "gemma": ("paged", "gemma", {"head_dim": 16, "tie_word_embeddings": False}),
+    "gemma2": ("paged", "gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma3": ("paged", "gemma3_text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
     "phi": ("paged", "phi", {}),
-    "phi3": ("fused", "phi3", {"partial_rotary_factor": 0.5}),
-    "phi3-longrope": (
-        "generate",
-        "phi3",
-        {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 36},
-    ),
+    "phi3": ("paged", "phi3", {"partial_rotary_factor": 0.5}),
     "gpt2": ("paged", "gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt-neox": ("paged", "gpt_neox", {}),
     "opt": ("paged", "opt", {"ffn_dim": 128, "word_embed_proj_dim": 64, "init_std": 0.2}),
     "starcoder": ("paged", "gpt_bigcode", {"num_key_value_heads": None}),
     "starcoder2": ("paged", "starcoder2", WINDOW),
     "mixtral": ("paged", "mixtral", {"num_local_experts": 4}),
-    "gpt-oss": ("generate", "gpt_oss", {"num_local_experts": 4, "head_dim": 16} | WINDOW),
+    "olmo-clipped": ("paged", "olmo", {"clip_qkv": 1.5}),
     "bloom": ("generate", "bloom", {}),
     "falcon": ("generate", "falcon", {}),
     "mamba": ("generate", "mamba", {"tie_word_embeddings": False}),
@@ -86,3 +79,35 @@ def test_int8_is_the_same_from_a_half_checkpoint_and_from_its_widened_copy(famil
     instances = [{"prompt": tiny.TEXT, "max_tokens": 8, "logprobs": 0}]
     first, second = (runtime_for(each, quantization="int8").predict(instances) for each in (half, wide))
     assert first == second
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss", "gemma4", "deepseek-v3", "lfm2"])
+def test_bfloat16_stays_near_float32_in_the_newer_families(family, tmp_path):
+    folder = family_model(tmp_path, family, dtype=torch.bfloat16, initializer_range=0.05)
+    runtime = runtime_for(folder, precision="bfloat16")
+    assert path_of(runtime) == "paged"
+    assert tiny.logprob_drift(runtime, folder, tiny.prompts(3)) < 0.1
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic"])
+def test_scaled_rope_stretches_the_context(kind, tmp_path):
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 1e4}
+    folder = tiny.causal_lm(tmp_path, max_position_embeddings=48, rope_parameters=rope)
+    runtime, prompts = runtime_for(folder), [tiny.TEXT[:size] for size in (20, 80, 200, 260)]
+    assert (path_of(runtime), runtime.describe()["context_length"]) == ("paged", 192)
+    # One at a time, since transformers keeps the scaling of the longest sequence that it has seen.
+    expected = [tiny.reference_texts(folder, [prompt], 20)[0] for prompt in prompts]
+    assert texts_of(runtime, prompts, max_tokens=20) == expected
+
+
+def test_a_fallback_is_a_warning_and_shows_in_the_facts(tmp_path, caplog):
+    runtime = runtime_for(tiny.causal_lm(tmp_path, "bloom"))
+    engine = runtime.describe()["engine"]
+    assert (engine["path"], engine["cuda_graphs"], runtime.stats()["engine_fallback"]) == (
+        "generate",
+        False,
+        1,
+    )
+    assert [
+        each for each in caplog.records if each.levelname == "WARNING" and engine["reason"] in each.message
+    ]

@@ -75,7 +75,9 @@ def family(request, tmp_path_factory):
     base = family_model(root / "base", request.param)
     layers = tiny.reference_model(base).named_modules()
     targets = [name for name, each in layers if type(each) is torch.nn.Linear and name != "lm_head"]
-    targets = "|".join(name for name in targets if "router" not in name)
+    # PEFT would take a shared expert's layer for one of the routed experts'.
+    skipped = ".mlp." if request.param in ("qwen3-next", "glm4-moe", "deepseek-v3") else "router"
+    targets = "|".join(name for name in targets if skipped not in name)
     adapters = {
         "lora": str(tiny.lora(base, root / "lora", 1, target_modules=targets)),
         "dora": str(tiny.lora(base, root / "dora", 2, target_modules=targets, r=3, use_dora=True)),

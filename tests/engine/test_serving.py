@@ -14,7 +14,7 @@ from marula.errors import BadRequest, MarulaError, ModelError
 from marula.kernels.cpu import operations
 from marula.messages import Request
 from tests import tiny
-from tests.engine.support import path_of, runtime_for, texts_of
+from tests.engine.support import runtime_for, texts_of
 
 PROMPTS = tiny.prompts(12)
 
@@ -68,6 +68,7 @@ def test_speculation_changes_no_answer(tmp_path, sampling):
 def test_each_adapter_in_a_mixed_batch_equals_peft_alone(model_type, tmp_path):
     base = tiny.causal_lm(tmp_path / "base", model_type)
     options = {"wide": {"r": 20}, "narrow": {"r": 2, "use_rslora": True}, "dora": {"use_dora": True}}
+    options["saved"] = {"modules_to_save": ["norm" if model_type == "llama" else "ln_f"]}
     adapters = {
         name: str(tiny.lora(base, tmp_path / name, n, **each))
         for n, (name, each) in enumerate(options.items())
@@ -75,9 +76,9 @@ def test_each_adapter_in_a_mixed_batch_equals_peft_alone(model_type, tmp_path):
     runtime = runtime_for(base, adapters=adapters)
     names, prompts = ["base", *adapters], PROMPTS[1:4]
     wanted = {name: tiny.reference_texts(base, prompts, 10, adapters.get(name)) for name in names}
-    assert len({tuple(each) for each in wanted.values()}) == 4
-    # Without DoRA the grouped kernels run, and with it the bank's hooks.
-    for mix in (names[:3], names):
+    assert len({tuple(each) for each in wanted.values()}) == 5
+    # The last brings a module of its own, which runs through the bank's hooks.
+    for mix in (names[:4], names):
         instances = [
             {"prompt": prompt, "adapter": name, "max_tokens": 10} for prompt in prompts for name in mix
         ]
@@ -219,9 +220,10 @@ def test_logits_that_are_not_finite_fail_their_request_alone(tiny_llama, tmp_pat
 def test_a_wrong_kernel_is_caught_at_start_up(kernel, tiny_llama, expected, monkeypatch, caplog):
     right = getattr(operations, kernel)
     monkeypatch.setattr(operations, kernel, lambda *args: right(*args) * 1.05)
-    with caplog.at_level("INFO", "marula"):
+    with caplog.at_level("WARNING", "marula"):
         runtime = runtime_for(tiny_llama, device="cpu")
-    assert path_of(runtime) == "paged"
+    assert runtime.describe()["engine"]["path"] == "paged"
+    assert runtime.stats()["engine_fallback"] == 1
     assert "differ from the plain model's" in caplog.text
     assert texts_of(runtime, PROMPTS, max_tokens=40) == expected
 

@@ -34,7 +34,7 @@ def redirected_attention(model: Any) -> Iterator[None]:
     owner = next(
         each for each in model.modules() if isinstance(each, PreTrainedModel) and each.config is config
     )
-    if not owner._supports_attention_backend:
+    if not owner._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
     plain = config._attn_implementation
     owner.set_attn_implementation(_IMPLEMENTATION)
