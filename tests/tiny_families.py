@@ -1,4 +1,4 @@
-"""A tiny model of each family that people fine-tune. Head sizes and RoPE are those of transformers' configs."""
+"""A tiny model of each family that people fine-tune. Head sizes and RoPE are transformers' defaults."""
 
 from tests import tiny
 

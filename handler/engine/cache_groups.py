@@ -26,7 +26,7 @@ def block_digest(sequence: Sequence, index: int) -> bytes:
 
 @dataclass(frozen=True, order=True)
 class Reach:
-    """How far back a layer attends: a sliding window, to the start of a chunk, or with both 0 to the start."""
+    """How far back a layer attends: over a sliding window, within a chunk, or, with both 0, all the way."""
 
     window: int = 0
     chunk: int = 0

@@ -1,7 +1,7 @@
 """CUDA graphs: a step of a few hundred rows takes less time on the GPU than launching its kernels does.
 
-A step is padded to the next of a few shapes, copied into one fixed buffer, and replayed. Every graph is captured
-ahead of traffic. A step that fits none runs eagerly.
+A step is padded to the next of a few shapes, copied into one fixed buffer, and replayed. Every graph is
+captured ahead of traffic. A step that fits none runs eagerly.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Draft tokens for speculative decoding, from where a sequence's last few tokens stood before (prompt lookup).
+"""Speculative decoding by prompt lookup: drafts come from where the last few tokens stood before.
 
 A draft token is accepted only where the sampler picks that very token, so it never changes an answer.
 """

@@ -1,4 +1,4 @@
-"""The start-up check for decoders: a few steps, over several blocks and with a LoRA, beside the plain model."""
+"""The start-up check for decoders: two steps, over several blocks and with a LoRA, beside the plain model."""
 
 import inspect
 from contextlib import ExitStack, closing
@@ -12,7 +12,7 @@ from ..adapters.adapter import Edit, LowRank
 from ..adapters.bank import Adapter
 from ..kernels.interface import BLOCK
 from ..models.check import require_same
-from ..models.paged_model import TRACED_TOKENS, PagedModel
+from ..models.paged_model import TRACED_TOKENS, PagedModel, float32_activations
 from ..models.parts.projection import is_projection
 from ..models.parts.trace import Call
 from .cache_groups import Reach
@@ -42,14 +42,20 @@ class Trial:
         vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
         self._tokens = [(37 * index + 11) % vocabulary for index in range(1, _LONG + 2)]
         self._edits = _made_up_lora(trace) if trace else {}
+        # [step, sequence, vocabulary]
+        self._expected = self._plain_logits(widened=trace is not None and model.device.type == "cpu")
+
+    def _plain_logits(self, widened: bool) -> Tensor:
         with ExitStack() as hooks:
+            if widened:
+                # As in the engine, so that less of the difference is the plain model's own rounding.
+                hooks.enter_context(float32_activations(self._model))
+            long = self._last_two_logits(_LONG + 1)
             for layer, edit in self._edits.items():
                 hooks.enter_context(
                     layer.register_forward_hook(lambda _, x, out, edit=edit: edit.apply(out, x[0]))
                 )
-            short = self._last_two_logits(_SHORT + 1)
-        # [step, sequence, vocabulary]
-        self._expected = torch.stack((self._last_two_logits(_LONG + 1), short), 1)
+            return torch.stack((long, self._last_two_logits(_SHORT + 1)), 1)
 
     def _last_two_logits(self, length: int) -> Tensor:
         ids = torch.tensor([self._tokens[:length]], device=self._model.device)

@@ -1,4 +1,4 @@
-"""transformers' own model on packed rows, with a paged cache and with each known part swapped for a fast one."""
+"""transformers' own model on unpadded rows, with a paged cache and with its known parts made fast."""
 
 import inspect
 import logging
@@ -129,7 +129,7 @@ class PagedModel:
         keep, model, context = self._installed.enter_context, self.model, self._context
         keep(redirected_attention(model))
         if self.kernels.activation_type(model.dtype) != model.dtype:
-            keep(_float32_activations(model))
+            keep(float32_activations(model))
         for module, part in self.parts.items():
             keep(replaced(module, forward_name(module), part.forward))
         for module in self.attention.tempered:
@@ -182,7 +182,7 @@ class PagedModel:
 
 
 @contextmanager
-def _float32_activations(model: Any) -> Iterator[None]:
+def float32_activations(model: Any) -> Iterator[None]:
     """The CPU's kernels take float32 rows. The large weights stay narrow, and the small ones are widened."""
     with ExitStack() as stack:
         for module in model.modules():

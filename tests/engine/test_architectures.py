@@ -32,7 +32,8 @@ FAMILIES = {
     "mixtral": ("paged", "mixtral", {"num_local_experts": 4}),
     "olmo-clipped": ("paged", "olmo", {"clip_qkv": 1.5}),
     "bloom": ("generate", "bloom", {}),
-    "falcon": ("generate", "falcon", {}),
+    "falcon": ("paged", "falcon", {}),
+    "falcon-alibi": ("generate", "falcon", {"alibi": True}),
     "mamba": ("generate", "mamba", {"tie_word_embeddings": False}),
 }
 

@@ -1,4 +1,4 @@
-"""One forward pass of the plain model, recorded call by call, so that parts can recognise themselves in it."""
+"""One forward pass of the plain model, recorded call by call, in which parts recognise themselves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
