@@ -159,7 +159,7 @@ def test_text_generation(llama, mode, precision, caplog):
 
     caplog.set_level("INFO", "marula")
     assert logprob_error(llama, mode, precision, logits_of) < allowed_error(mode, precision)
-    assert "Running on the engine" in caplog.text
+    assert "Running on the paged engine" in caplog.text
 
 
 @every_precision
