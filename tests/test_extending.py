@@ -1,6 +1,7 @@
-"""The example package of docs/extending.md, taken from the page and installed with pip."""
+"""The example package of docs/extending.md, as it is and as it was released, installed with pip."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,11 +18,16 @@ from tests import tiny, tiny_classifiers
 PAGE = Path(__file__).parents[1] / "docs" / "extending.md"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _example_package(tmp_path_factory):
+@pytest.fixture(scope="module", autouse=True, params=["page", "released"])
+def _example_package(request, tmp_path_factory):
     source, site = tmp_path_factory.mktemp("marula-extras"), tmp_path_factory.mktemp("site")
-    for name, text in re.findall(r"^`([\w.]+)`\n\n```\w+\n(.*?)^```", PAGE.read_text("utf-8"), re.M | re.S):
-        (source / name).write_text(text, "utf-8")
+    if request.param == "released":
+        shutil.copytree(Path(__file__).parent / "released" / "marula-extras", source, dirs_exist_ok=True)
+    else:
+        for name, text in re.findall(
+            r"^`([\w.]+)`\n\n```\w+\n(.*?)^```", PAGE.read_text("utf-8"), re.M | re.S
+        ):
+            (source / name).write_text(text, "utf-8")
     offline = ["--no-index", "--no-build-isolation", "--disable-pip-version-check", "--no-cache-dir"]
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", site, source], check=True
@@ -29,6 +35,8 @@ def _example_package(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(site)
         yield
+    for module in source.glob("*.py"):
+        sys.modules.pop(module.stem, None)
 
 
 @pytest.fixture
