@@ -28,7 +28,8 @@ class MappedFiles:
 
     def detach(self, model: nn.Module) -> None:
         copies: dict[tuple[Any, ...], Tensor] = {}
-        for tensor in list(_tensors_in(model, set())):
+        tensors = list(_tensors_in(model, set()))
+        for tensor in tensors:
             if tensor.untyped_storage().data_ptr() in self._storages:
                 mapped = tensor.detach()
                 # Tied weights stay one tensor.
@@ -38,6 +39,10 @@ class MappedFiles:
                     if mapped.is_contiguous():
                         release_mapped_pages(mapped)
                 tensor.data = copies[place]
+        # A view keeps the tensor that it was made from alive, and that would keep the file mapped.
+        for base in (tensor._base for tensor in tensors):
+            if base is not None and base.untyped_storage().data_ptr() in self._storages:
+                base.data = base.new_empty(0)
         self._storages.clear()
 
 

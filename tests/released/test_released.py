@@ -8,23 +8,38 @@ import json
 import zipfile
 from pathlib import Path
 
+import pytest
+
+from marula.archive.read import archive_settings, open_archive
+from marula.runtime import Runtime
+from marula.settings import load_settings
+from marula.storage import Fetcher
 from tests import tiny
 from tests.folders import marula
-from tests.servers import serve
 
 ARCHIVE = Path(__file__).with_name("format-1.mar")
 
 
-def test_its_archive_serves_and_verifies(tmp_path, capsys):
+@pytest.fixture
+def sources(tmp_path):
     with zipfile.ZipFile(ARCHIVE) as archive:
         archive.extractall(tmp_path)
-    base, adapter, prompts = tmp_path / "model", tmp_path / "adapters" / "default", tiny.prompts(3)
-    with serve(ARCHIVE, "--backend", "embedded", "--precision", "float32") as server:
-        for name, folder in (("default", adapter), ("base", None)):
-            answers = server.predict(prompts, max_tokens=8, temperature=0, adapter=name)
-            assert [each["text"] for each in answers] == tiny.reference_texts(base, prompts, 8, folder)
+    return tmp_path / "model", tmp_path / "adapters" / "default"
 
-    capsys.readouterr()
-    sources = ["--against", base, "--adapter", adapter]
-    assert marula("verify", ARCHIVE, *sources, "--strict", "--json", "--backend", "embedded") == 0
+
+def test_its_archive_answers_as_its_sources(sources):
+    (base, adapter), prompts = sources, tiny.prompts(3)
+    packed = archive_settings(open_archive(str(ARCHIVE), Fetcher()))
+    runtime = Runtime(load_settings({"precision": "float32"}, packed, environ={}))
+    for name, folder in (("default", adapter), ("base", None)):
+        options = {"max_tokens": 8, "temperature": 0, "adapter": name}
+        answers = runtime.predict([{"prompt": each} | options for each in prompts])
+        assert [each["text"] for each in answers] == tiny.reference_texts(base, prompts, 8, folder)
+    runtime.close()
+
+
+@pytest.mark.torchserve
+def test_its_archive_is_verified_on_torchserve(sources, capsys):
+    base, adapter = sources
+    assert marula("verify", ARCHIVE, "--against", base, "--adapter", adapter, "--strict", "--json") == 0
     assert json.loads(capsys.readouterr().out)["verdict"] == "verified"
