@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from harness import parser, report, serve, take_turns
+from harness import Server, parser, report, serve, take_turns
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from marula.bench.figures import Figures
@@ -60,12 +60,12 @@ def main() -> None:
     peer = transformers_peer(arguments.precision)
     quantization = ["--quantization", arguments.quantization] if arguments.quantization else []
 
-    with serve(MODEL, "--precision", arguments.precision, *quantization) as server:
+    with serve(arguments.release, MODEL, "--precision", arguments.precision, *quantization) as servers:
 
         def prompts(workload: str, number: int) -> list[str]:
             return texts(round(TEXTS * arguments.scale), f"{workload} {number}")
 
-        def marula(workload: str, number: int) -> Figures:
+        def marula(server: Server, workload: str, number: int) -> Figures:
             (clients, size), fresh = WORKLOADS[workload], prompts(workload, number)
             return server.load(
                 [{"instances": fresh[i : i + size]} for i in range(0, len(fresh), size)], clients
@@ -75,9 +75,10 @@ def main() -> None:
             clients, size = WORKLOADS[workload]
             return peer(prompts(workload, number), clients * size, batch)
 
-        server.load([{"instances": [text]} for text in texts(16, "warm-up")], 16)
+        for server in servers.values():
+            server.load([{"instances": [text]} for text in texts(16, "warm-up")], 16)
         for workload in arguments.workload or WORKLOADS:
-            contenders = {"Marula": partial(marula, workload)}
+            contenders = {name: partial(marula, server, workload) for name, server in servers.items()}
             for batch in arguments.batches:
                 name = f"transformers, sorted batches of {batch}" if batch > 1 else "transformers, one by one"
                 contenders[name] = partial(transformers, workload, batch)

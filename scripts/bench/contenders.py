@@ -12,6 +12,7 @@ from typing import Any
 
 import prepare
 from harness import MARULA, Server, listening, peak_mb
+from random_models import is_random
 from workloads import Workload
 
 from marula.bench.figures import Figures, Sample, summarize
@@ -32,11 +33,14 @@ class Served:
     flags: tuple[str, ...] = ()
     api: str = "stream"
     checkpoint: Callable[[str], Path] = prepare.folder
+    program: Command = MARULA
 
     def command(self, workload: Workload) -> Command:
         adapters = [f"--adapter={path.name}={path}" for path in _adapters(workload)]
         model = str(self.checkpoint(workload.model))
-        return (*MARULA, "serve", model, "--backend=torchserve", *self.flags, *adapters)
+        # A random model repeats itself, which would make every draft right.
+        settings = ("env", "MARULA_SPECULATION=false") if is_random(workload.model) else ()
+        return (*settings, *self.program, "serve", model, "--backend=torchserve", *self.flags, *adapters)
 
     start = staticmethod(listening)
 
@@ -48,8 +52,10 @@ class Served:
             bodies = [{"instances": [each], "parameters": parameters} for each in instances]
             return server.load(bodies, workload.clients)
         bodies = [each | {"stream": True, "stream_options": {"include_usage": True}} for each in instances]
-        if self.api == "chat/completions":
-            for body in bodies:
+        for body in bodies:
+            if "adapter" in body:
+                body["model"] = body.pop("adapter")
+            if self.api == "chat/completions":
                 # The server applies the template, and adds the model's default system prompt with it.
                 asked = body.pop("prompt").partition("user\n")[2].partition("<|im_end|>")[0]
                 body["messages"] = [{"role": "user", "content": asked}]
@@ -58,13 +64,25 @@ class Served:
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaCpp(Served):
-    program: Path
     gguf: Path
     api: str = "completions"
 
     def command(self, workload: Workload) -> Command:
         slots = ("--parallel", str(workload.clients), "--ctx-size", str(1024 * workload.clients))
-        return (str(self.program), "--model", str(self.gguf), "--host", "127.0.0.1", *slots)
+        return (*self.program, "--model", str(self.gguf), "--host", "127.0.0.1", *slots)
+
+
+@dataclass(frozen=True)
+class Vllm(Served):
+    api: str = "completions"
+
+    def command(self, workload: Workload) -> Command:
+        command = (*self.program, "serve", str(self.checkpoint(workload.model)), "--host", "127.0.0.1")
+        if workload.adapters:
+            count, rank, _ = workload.adapters
+            command += ("--enable-lora", "--max-loras", str(count), "--max-lora-rank", str(rank))
+            command += ("--lora-modules", *(f"{path.name}={path}" for path in _adapters(workload)))
+        return command + self.flags
 
 
 @dataclass(frozen=True)
@@ -149,6 +167,7 @@ CONTENDERS: dict[str, Served | Peer] = {
     "marula-plain": Served(api="plain"),
     "marula-completions": Served(api="completions"),
     "marula-chat": Served(api="chat/completions"),
+    "marula-llama": Served(checkpoint=lambda _: prepare.folder("random:llama-135m")),
     "budget": Budget(),
     # With adapters, `generate` runs PEFT's mixed batches.
     "generate": Peer({"way": "generate"}),

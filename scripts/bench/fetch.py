@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import MARULA, parser, report, take_turns, timed
+from harness import MARULA, parser, programs, report, take_turns, timed
 
 from marula.bench.figures import Figures
 
@@ -73,9 +73,9 @@ def fetch(command: list[str], size: int) -> Figures:
         shutil.rmtree(folder)
 
 
-def compare(name: str, scale: float, rate: float, rounds: int) -> dict[str, Figures]:
+def compare(name: str, scale: float, rate: float, rounds: int, release: str | None) -> dict[str, Figures]:
     files, size = WORKLOADS[name][0], int(WORKLOADS[name][1] * MIB * scale)
-    commands = {"Marula": [*MARULA, "fetch", f"gs://{name}"]}
+    commands = {who: [*program, "fetch", f"gs://{name}"] for who, program in programs(release).items()}
     commands |= {peer: [sys.executable, "-c", script, name] for peer, script in PEERS.items()}
     with FakeGcs(stream_rate=rate * MIB) as gcs:
         fill(gcs, name, files, size)
@@ -102,7 +102,7 @@ def main() -> None:
         if name == "memory":
             report("fetch memory", memory(arguments.scale), "peak_mb", arguments.json)
         else:
-            results = compare(name, arguments.scale, arguments.rate, arguments.rounds)
+            results = compare(name, arguments.scale, arguments.rate, arguments.rounds, arguments.release)
             report(f"fetch {name}", results, "seconds", arguments.json)
 
 

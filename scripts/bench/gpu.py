@@ -1,128 +1,133 @@
-"""Run the GPU tests, then time random models of Llama's 1B and 8B shapes. Nothing is downloaded.
+"""Time Marula beside vLLM on one GPU, through the OpenAI API of each. docs/bench.md describes the set-ups.
 
-chat has 128 clients, beside transformers' continuous batching. solo has one, beside the rate at which this
-GPU can read the weights. Speculation is off, because a random model repeats itself.
+scripts/bench/run gpu --vllm ~/vllm/bin/vllm          every set-up
+scripts/bench/run gpu moe awq --alone --rounds 1      Marula alone, on two set-ups
+scripts/bench/run gpu --dry-run                       check this script on any machine, with a tiny model
 """
 
 import argparse
-import contextlib
 import functools
-import json
-import random
-import subprocess
+import math
+import os
+import shutil
 import sys
-import uuid
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import harness
+import prepare
 import torch
-import transformers
-from contenders import Peer, Served
-from tokenizers import Tokenizer, models, pre_tokenizers
+from comparison import Contenders, Pool, compare, with_release
+from contenders import Served, Vllm
 from workloads import Workload
 
-from marula.bench.figures import Figures
+_chat = Workload("", requests=256, clients=128, prompt_tokens=(50, 500), output_tokens=(50, 250))
+_solo = Workload("", requests=2, clients=1, prompt_tokens=(100, 300), output_tokens=(100, 150))
+_ADAPTERS = (16, 16, "all-linear")
 
-ROOT = Path(__file__).parents[2]
-TESTS = ("tests/kernels/test_triton.py", "tests/engine", "tests/quantization/test_gpu.py")
-VOCABULARY = 128256
-SHAPES = {
-    "1b": {
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "tie_word_embeddings": True,
-    },
-    "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+WORKLOADS = {
+    "solo": _solo,
+    "chat16": replace(_chat, requests=32, clients=16),
+    "chat128": _chat,
+    # A random model's logits are flat, so only a low temperature gives the small nucleus of a trained one.
+    "peaked128": replace(_chat, options={"temperature": 0.15, "top_p": 0.9}),
+    "flat128": replace(_chat, options={"temperature": 0.7, "top_p": 0.9}),
+    "rag": replace(_chat, requests=24, clients=16, prompt_tokens=(3000, 5000), output_tokens=(64, 128)),
+    "long": replace(_solo, requests=1, prompt_tokens=(24000, 24000), output_tokens=(64, 64)),
+    "lora-solo": replace(_solo, adapters=_ADAPTERS, options={"adapter": "lora0"}),
+    "fleet": replace(_chat, prompt_tokens=(24, 200), adapters=_ADAPTERS, system_tokens=512),
 }
-# The peer needs the rest of the GPU.
-SETTINGS = {"MARULA_SPECULATION": "false", "MARULA_KV_CACHE_SIZE": "8GB"}
 
 
-def random_llama(shape: str) -> Path:
-    """A bfloat16 model whose words are w0, w1 and so on. It is kept for the next run."""
-    folder = harness.CACHE / f"random-llama-{shape}"
-    if not (folder / "tokenizer.json").exists():
-        sizes = {"vocab_size": VOCABULARY, "num_attention_heads": 32, "num_key_value_heads": 8}
-        config = transformers.LlamaConfig(**SHAPES[shape], **sizes, max_position_embeddings=8192)
-        with torch.device("cuda"):
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-                folder
-            )
-        torch.cuda.empty_cache()
-        words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCABULARY)}, "w0"))
-        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2").save_pretrained(folder)
-    return folder
+@dataclass(frozen=True)
+class Setup:
+    shape: str
+    workloads: str
+    marula: tuple[str, ...] = ()
+    vllm: tuple[str, ...] = ()
+    checkpoint: Callable[[str], Path] = prepare.folder
 
 
-class RandomWords(Workload):
-    def _text(self, draw: random.Random, tokens: int) -> str:
-        return " ".join(f"w{draw.randrange(3, VOCABULARY)}" for _ in range(tokens))
+SETUPS = {
+    "8b": Setup("llama-8b", "solo chat16 chat128 peaked128 flat128 rag long"),
+    "1b": Setup("llama-1b", "solo chat16 chat128 peaked128 flat128"),
+    "lora": Setup("llama-8b", "lora-solo fleet"),
+    "awq": Setup(
+        "llama-8b",
+        "solo chat16 chat128",
+        ("--precision=float16",),
+        ("--dtype=float16",),
+        functools.partial(prepare.four_bit, method="awq"),
+    ),
+    "fp8": Setup("llama-8b", "solo chat128 rag", ("--quantization=fp8",), ("--quantization=fp8",)),
+    "int8": Setup("llama-8b", "solo chat128 rag", ("--quantization=int8",), ("--quantization=fp8",)),
+    "granite": Setup("granite-3b", "solo chat128"),
+    "moe": Setup("qwen3-moe-8b", "solo chat128"),
+    "hybrid": Setup("qwen3-next-2b", "solo chat128"),
+}
 
 
-def bandwidth_limit(folder: Path, _round: int) -> Figures:
-    """Tokens a second, if a token cost only reading each weight once at the rate of a large copy."""
-    config = json.loads((folder / "config.json").read_bytes())
-    table = 0 if config["tie_word_embeddings"] else 2 * VOCABULARY * config["hidden_size"]
-    weights = sum(path.stat().st_size for path in folder.glob("*.safetensors")) - table
-    source, target = torch.rand(2, 1 << 28, device="cuda")
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    for _ in range(20):
-        target.copy_(source)
-    end.record()
-    end.synchronize()
-    return {"tokens_per_s": 40 * source.nbytes / (start.elapsed_time(end) / 1000) / weights}
+def _contenders(setup: Setup, options: argparse.Namespace) -> Contenders:
+    marula = Served((*setup.marula, *options.flag), "completions", setup.checkpoint)
+    contenders = {"marula": marula}
+    if not (options.alone or options.dry_run):
+        # vLLM starts only if this share of the GPU is free, although the cache's own size overrides it.
+        memory = ("--gpu-memory-utilization=0.3", f"--kv-cache-memory-bytes={options.kv_cache << 30}")
+        flags = (*memory, "--max-num-seqs=256", *setup.vllm, *options.vllm_flag)
+        contenders["vllm"] = Vllm(flags, checkpoint=setup.checkpoint, program=(options.vllm,))
+    return with_release(contenders, options.release)
 
 
-def benchmark(shape: str, options: argparse.Namespace) -> None:
-    folder = random_llama(shape)
-    chat = RandomWords("", str(folder), requests=round(512 * options.scale), clients=128)
-    solo = replace(chat, requests=max(2, round(16 * options.scale)), clients=1)
-    flags = [folder, "--backend", options.backend, *options.flag]
+def _run(name: str, pool: Pool, options: argparse.Namespace) -> None:
+    setup = SETUPS[name]
+    for title in setup.workloads.split():
+        if title not in options.workloads:
+            continue
+        requests = 2 if options.dry_run else math.ceil(WORKLOADS[title].requests * options.scale)
+        model = f"random:{'tiny' if options.dry_run else setup.shape}"
+        workload = replace(WORKLOADS[title], requests=requests, model=model)
+        # A whole round warms up, so that each server has met every size of batch.
+        results = compare(workload, _contenders(setup, options), pool, options.rounds, warm_up=workload)
+        harness.report(f"gpu-{name}-{title}", results, workload.by, options.json)
 
-    def turn(contender: Served | Peer, process: Any, workload: Workload, _round: int) -> Figures:
-        return contender.measure(process, workload, workload.instances(uuid.uuid4().hex))
 
-    with harness.serve(*flags, env=SETTINGS) as server, contextlib.ExitStack() as stack:
-        ways: dict[str, tuple[Served | Peer, Any]] = {
-            "marula": (Served(), server),
-            "marula-plain": (Served(api="plain"), server),
-        }
-        if not options.alone:
-            peer = Peer({"way": "continuous", "cuda_graphs": not options.no_peer_graphs})
-            ways["continuous"] = (peer, stack.enter_context(peer.start(peer.command(chat))))
-        for name, workload in (("chat", chat), ("solo", solo)):
-            turns = {way: functools.partial(turn, *each, workload) for way, each in ways.items()}
-            for warm_up in turns.values():
-                warm_up(0)
-            if workload is solo:
-                turns["bandwidth limit"] = functools.partial(bandwidth_limit, folder)
-            results = harness.take_turns(turns, options.rounds)
-            harness.report(f"gpu-{shape}-{name}", results, "tokens_per_s", options.json)
+def _arguments() -> argparse.Namespace:
+    parser = harness.parser(__doc__)
+    add = parser.add_argument
+    add("setups", nargs="*", metavar="SETUP", help=f"default: all of {', '.join(SETUPS)}")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="keep only these")
+    add("--vllm", default="vllm", metavar="PROGRAM", help="vLLM's command, in an environment of its own")
+    add("--alone", action="store_true", help="leave out vLLM")
+    add("--kv-cache", type=int, default=12, metavar="GIB", help="for each server (default: 12)")
+    add("--flag", action="append", default=[], help="for marula serve: --flag=--backend=embedded")
+    add("--vllm-flag", action="append", default=[], metavar="FLAG", help="for vllm serve")
+    add("--dry-run", action="store_true", help="Marula alone, a tiny model, and two requests in one round")
+    options = parser.parse_args()
+    if unknown := set(options.setups) - SETUPS.keys():
+        parser.error(f"unknown set-up {unknown.pop()!r}; choose from: {', '.join(SETUPS)}")
+    if options.dry_run:
+        options.rounds, options.kv_cache = 1, 1
+    elif not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device; --dry-run needs none")
+    elif not (options.alone or shutil.which(options.vllm)):
+        parser.error(f"cannot find {options.vllm}; name vLLM's command with --vllm, or pass --alone")
+    return options
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument(
-        "--flag", action="append", default=[], help="for marula serve: --flag=--quantization=int8"
-    )
-    parser.add_argument("--alone", action="store_true", help="leave out the peer")
-    parser.add_argument("--no-peer-graphs", action="store_true", help="run the peer without CUDA graphs")
-    parser.add_argument("--no-tests", action="store_true")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("torch finds no CUDA device")
-    print(torch.cuda.get_device_name(), "torch", torch.__version__, "transformers", transformers.__version__)
-    if not options.no_tests:
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "-n", "4", *TESTS], cwd=ROOT, check=True)
-    for shape in options.shapes:
-        benchmark(shape, options)
+    options, pool, failed = _arguments(), Pool(), []
+    os.environ["MARULA_KV_CACHE_SIZE"] = str(options.kv_cache << 30)
+    for name in options.setups or SETUPS:
+        try:
+            _run(name, pool, options)
+        except RuntimeError as error:
+            print(f"{name} failed: {error}", file=sys.stderr)
+            failed.append(name)
+        finally:
+            pool.keep([])
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """What every benchmark needs: a running Marula, contenders that take turns, peak memory and a report.
 
-with serve("model", "--precision", "bfloat16") as server:
-    results = take_turns({"Marula": lambda n: server.load(bodies(n), clients=16), "peer": peer}, rounds=3)
+with serve(arguments.release, "model", "--precision", "bfloat16") as servers:
+    turns = {name: partial(send_round, server) for name, server in servers.items()}
+    results = take_turns(turns | {"peer": peer}, rounds=3)
 report("classify", results, "items_per_s", arguments.json)
 """
 
@@ -35,6 +36,7 @@ MARULA = (sys.executable, "-m", "marula")
 COLUMNS = ("ratio", "ttft_p50_ms", "gap_p99_ms", "latency_p50_ms", "requests", "start_s", "peak_mb")
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "NO_GCE_CHECK": "true"}
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 # So that a benchmark which is told to stop also stops its servers.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 
@@ -47,7 +49,15 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
     options.add_argument("--scale", type=float, default=1, help="multiplies the amount of work (default: 1)")
     options.add_argument("--json", type=Path, metavar="FILE", help="add the results to this file")
+    options.add_argument(
+        "--release", metavar="PROGRAM", help="time another installation's `marula` command too, in turns"
+    )
     return options
+
+
+def programs(release: str | None) -> dict[str, tuple[str, ...]]:
+    """This checkout's command, and the one that `--release` names."""
+    return {"Marula": MARULA} | ({"release": (release,)} if release else {})
 
 
 def _tree(pid: int) -> list[psutil.Process]:
@@ -96,7 +106,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def listening(command: Sequence[Any], env: Mapping[str, str] | None = None) -> Iterator[Server]:
+def listening(command: Sequence[Any]) -> Iterator[Server]:
     """Run a server that takes `--port` and answers `/health`. Its log is shown only if it fails."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
@@ -104,7 +114,7 @@ def listening(command: Sequence[Any], env: Mapping[str, str] | None = None) -> I
     words = [*map(str, command), "--port", str(port)]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(words, stdout=log, stderr=log, env={**os.environ, **(env or {})}) as process,
+        subprocess.Popen(words, stdout=log, stderr=log) as process,
     ):
         try:
             while not _healthy(url):
@@ -120,9 +130,14 @@ def listening(command: Sequence[Any], env: Mapping[str, str] | None = None) -> I
             process.terminate()
 
 
-def serve(*arguments: Any, env: Mapping[str, str] | None = None) -> contextlib.AbstractContextManager[Server]:
-    """Run `marula serve ARGUMENTS`, behind TorchServe unless they name another back end."""
-    return listening([*MARULA, "serve", *arguments], {"MARULA_BACKEND": "torchserve", **(env or {})})
+@contextlib.contextmanager
+def serve(release: str | None, *arguments: Any) -> Iterator[dict[str, Server]]:
+    """Run `marula serve ARGUMENTS` behind TorchServe, with each of the `programs`."""
+    with contextlib.ExitStack() as stack:
+        yield {
+            name: stack.enter_context(listening([*program, "serve", *arguments, "--backend=torchserve"]))
+            for name, program in programs(release).items()
+        }
 
 
 def _healthy(url: str) -> bool:

@@ -5,13 +5,14 @@ With no --model, both get random weights in the shape of Stable Diffusion 1.5, w
 
 import io
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 import transformers
-from harness import CACHE, parser, report, serve, take_turns
+from harness import CACHE, Server, parser, report, serve, take_turns
 from tokenizers.pre_tokenizers import ByteLevel
 
 from marula.bench.figures import Figures
@@ -78,13 +79,14 @@ def main() -> None:
     bodies = [
         {"instances": [{"prompt": each, "width": size, "height": size, "steps": steps}]} for each in prompts
     ]
-    with serve(model) as server:
+    with serve(arguments.release, model) as servers:
 
-        def marula(_: int) -> Figures:
+        def marula(server: Server, _: int) -> Figures:
             figures = server.load(bodies, clients=1)
             return figures | {"seconds_per_image": 1 / figures["items_per_s"]}
 
-        results = take_turns({"Marula": marula, "diffusers": plain}, arguments.rounds)
+        contenders = {name: partial(marula, server) for name, server in servers.items()}
+        results = take_turns(contenders | {"diffusers": plain}, arguments.rounds)
     report("images", results, "seconds_per_image", arguments.json)
 
 

@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from harness import MARULA, parser, report, take_turns
+from harness import parser, programs, report, take_turns
 from random_weights import random_model, timed_in_new_folder
 
 if __name__ == "__main__":
@@ -12,10 +12,8 @@ if __name__ == "__main__":
     model = random_model(2 * arguments.scale)
     archiver = [Path(sys.executable).with_name("torch-model-archiver"), "--model-name", "m", "--version", "1"]
     archiver += ["--handler", "text_classifier", "--extra-files", model, "--archive-format", "zip-store"]
-    contenders = {
-        "marula pack": partial(
-            timed_in_new_folder, [*MARULA, "pack", model, "-o", "m.mar", "--max-shard-size", "500MB"]
-        ),
-        "torch-model-archiver, zip-store": partial(timed_in_new_folder, archiver),
-    }
+    pack = ["pack", model, "-o", "m.mar", "--max-shard-size", "500MB"]
+    commands = {name: [*program, *pack] for name, program in programs(arguments.release).items()}
+    commands["torch-model-archiver, zip-store"] = archiver
+    contenders = {name: partial(timed_in_new_folder, command) for name, command in commands.items()}
     report("pack", take_turns(contenders, arguments.rounds), "seconds", arguments.json)

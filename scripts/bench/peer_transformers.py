@@ -67,10 +67,10 @@ def _garden(model: Any, tokenizer: Any) -> Step:
     return lambda live: pipeline(live[0].options["prompt"], do_sample=True, top_k=10, **_lengths(live[:1]))
 
 
-def _continuous(model: Any, tokenizer: Any, cuda_graphs: bool) -> Step:
+def _continuous(model: Any, tokenizer: Any) -> Step:
     # On a CPU its attention spans the whole packed batch, and its default cache takes 60% of free memory.
     on_cpu = {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256}
-    on_gpu = {"use_cuda_graph": cuda_graphs, "max_batch_tokens": 1024, "max_memory_percent": 0.5}
+    on_gpu = {"use_cuda_graph": True, "max_batch_tokens": 1024, "max_memory_percent": 0.5}
     manager = model.init_continuous_batching(
         transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(**on_cpu if model.device.type == "cpu" else on_gpu),
@@ -93,9 +93,7 @@ def _continuous(model: Any, tokenizer: Any, cuda_graphs: bool) -> Step:
     return step
 
 
-def load(
-    model: str, adapters: Sequence[str], way: str, precision: str = "auto", cuda_graphs: bool = False
-) -> Step:
+def load(model: str, adapters: Sequence[str], way: str, precision: str = "auto") -> Step:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device, options = choose_device("auto"), {}
@@ -109,7 +107,7 @@ def load(
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if way == "generate":
         return _generate(network, tokenizer, adapters)
-    return _garden(network, tokenizer) if way == "garden" else _continuous(network, tokenizer, cuda_graphs)
+    return _garden(network, tokenizer) if way == "garden" else _continuous(network, tokenizer)
 
 
 if __name__ == "__main__":

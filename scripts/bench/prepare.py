@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import random_models
 from harness import CACHE
 
 from marula.settings import load_settings
@@ -21,13 +23,12 @@ os.environ |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
 _EXPORTER = "optimum-intel==2.4.0"
 _OPENVINO = ("openvino-genai", "nncf", "optimum~=2.3.0", "transformers<5.16", "huggingface-hub<2")
 _OPENVINO += ("requests", "setuptools", "pillow")
-# The largest group that divides SmolLM2's widths.
-_GROUP = 64
+_USUAL_GROUP = 128
 
 
 def _kept(name: str, make: Callable[[Path], Any]) -> Path:
     """A virtual environment cannot be renamed, so a marker says that a folder is complete."""
-    target = CACHE / name.strip("/").replace("/", "--")
+    target = CACHE / name.strip("/").replace("/", "--").replace(":", "-")
     if not (target / ".complete").exists():
         print(f"preparing {target}", file=sys.stderr)
         shutil.rmtree(target, ignore_errors=True)
@@ -43,6 +44,8 @@ def _run(*command: Any) -> None:
 
 @functools.cache
 def folder(model: str) -> Path:
+    if random_models.is_random(model):
+        return _kept(model, functools.partial(random_models.write, model))
     return load_settings().fetcher().model(model)
 
 
@@ -95,28 +98,28 @@ def four_bit(model: str, method: str) -> Path:
         from safetensors.torch import load_file, save_file
 
         shutil.copytree(folder(model), target, ignore=lambda *_: ["model.safetensors"], dirs_exist_ok=True)
-        tensors = {}
+        config, tensors = json.loads((folder(model) / "config.json").read_bytes()), {}
+        group = math.gcd(_USUAL_GROUP, config["hidden_size"], config["intermediate_size"])
         for name, tensor in load_file(folder(model) / "model.safetensors").items():
-            parts = _rounded(tensor, method) if name.endswith("_proj.weight") else {}
+            parts = _rounded(tensor, method, group) if name.endswith("_proj.weight") else {}
             tensors |= {name.removesuffix("weight") + part: parts[part] for part in parts} or {name: tensor}
         save_file(tensors, target / "model.safetensors", {"format": "pt"})
         layout = {"version": "gemm", "zero_point": True} if method == "awq" else {"sym": True}
-        config = json.loads((folder(model) / "config.json").read_bytes())
-        config["quantization_config"] = {"quant_method": method, "bits": 4, "group_size": _GROUP} | layout
+        config["quantization_config"] = {"quant_method": method, "bits": 4, "group_size": group} | layout
         (target / "config.json").unlink()
         (target / "config.json").write_text(json.dumps(config, indent=2))
 
     return _kept(f"{model}-{method}", make)
 
 
-def _rounded(weight: Any, method: str) -> dict[str, Any]:
+def _rounded(weight: Any, method: str, group: int) -> dict[str, Any]:
     import torch
 
     def packed(values: Any, order: list[int]) -> Any:
         nibbles = values.unflatten(-1, (-1, 8))[..., order] << torch.arange(0, 32, 4)
         return nibbles.sum(-1).int()
 
-    groups = weight.float().T.unflatten(0, (-1, _GROUP))
+    groups = weight.float().T.unflatten(0, (-1, group))
     scales = (groups.abs().amax(1) / 7.5).clamp(min=1e-6).half().contiguous()
     levels = ((groups / scales[:, None]).round() + 8).clamp(0, 15).long().flatten(0, 1)
     zeros, in_order = torch.full(scales.shape, 8), list(range(8))
@@ -128,7 +131,7 @@ def _rounded(weight: Any, method: str) -> dict[str, Any]:
         # GPTQ files hold each zero point less one.
         "qzeros": packed(zeros - 1, in_order),
         "scales": scales,
-        "g_idx": (torch.arange(len(levels)) // _GROUP).int(),
+        "g_idx": (torch.arange(len(levels)) // group).int(),
     }
 
 

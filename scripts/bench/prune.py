@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import MARULA, parser, report, take_turns, timed
+from harness import parser, programs, report, take_turns, timed
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.folders import safetensors, write
@@ -22,8 +22,9 @@ def main() -> None:
             run = Path(scratch, str(count))
             for step in range(count):
                 write(run / f"checkpoint-{step * 10}", FILES)
-            command = [*MARULA, "prune", run, "--keep-every", "1000", "--dry-run"]
-            turns[f"{count:,} checkpoints"] = lambda _, command=command: timed(command)
+            for name, program in programs(arguments.release).items():
+                command = [*program, "prune", run, "--keep-every", "1000", "--dry-run"]
+                turns[f"{name}, {count:,} checkpoints"] = lambda _, command=command: timed(command)
         report("prune", take_turns(turns, arguments.rounds), "seconds", arguments.json)
 
 

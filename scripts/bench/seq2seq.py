@@ -6,10 +6,11 @@ A batch of `generate` runs until its longest request is served. Only the tokens 
 
 import random
 import time
+from functools import partial
 from typing import Any
 
 import torch
-from harness import parser, report, serve, take_turns
+from harness import Server, parser, report, serve, take_turns
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from marula.bench.figures import Figures
@@ -49,19 +50,18 @@ def main() -> None:
             tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=max(lengths), do_sample=False))
         return {"tokens_per_s": sum(length for _, length in requests) / (time.perf_counter() - started)}
 
-    with serve(arguments.model, "--precision", arguments.precision) as server:
+    with serve(arguments.release, arguments.model, "--precision", arguments.precision) as servers:
 
-        def marula(requests: list[tuple[str, int]]) -> Figures:
+        def marula(server: Server, requests: list[tuple[str, int]]) -> Figures:
             shared = {"temperature": 0, "ignore_eos": True, "num_beams": arguments.beams}
             instances = [shared | {"prompt": prompt, "max_tokens": length} for prompt, length in requests]
             return server.load([{"instances": [instance]} for instance in instances], CLIENTS)
 
-        for contender in (marula, generate):
-            contender([("Warm up.", 4)] * CLIENTS)
-        contenders = {
-            "Marula": lambda number: marula(workload(tokenizer, number, count)),
-            "generate, batches of 16": lambda number: generate(workload(tokenizer, number, count)),
-        }
+        ways = {name: partial(marula, server) for name, server in servers.items()}
+        contenders = {}
+        for name, way in (ways | {"generate, batches of 16": generate}).items():
+            way([("Warm up.", 4)] * CLIENTS)
+            contenders[name] = lambda number, way=way: way(workload(tokenizer, number, count))
         results = take_turns(contenders, arguments.rounds)
     report("seq2seq", results, "tokens_per_s", arguments.json)
 

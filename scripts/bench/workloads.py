@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import prepare
+import random_models
 from tokenizers import Tokenizer
 
 from marula.bench.prose import passage
@@ -59,13 +60,15 @@ class Workload:
         return instances
 
     def _text(self, draw: random.Random, tokens: int) -> str:
+        if random_models.is_random(self.model):
+            return random_models.words(self.model, draw, tokens)
         tokenizer = _tokenizer(self.model)
         return tokenizer.decode(tokenizer.encode(passage(draw, tokens)).ids[:tokens])
 
     def _prompt(self, draw: random.Random, tokens: int, system: str) -> str:
         tokenizer = _tokenizer(self.model)
         if tokenizer.token_to_id("<|im_start|>") is None:
-            return self._text(draw, tokens)
+            return (system and f"{system} ") + self._text(draw, tokens)
         turn = "<|im_start|>user\n{}\n{}<|im_end|>\n<|im_start|>assistant\n"
         if self.repeats_prompt:
             text, ask = (
@@ -148,4 +151,10 @@ WIDE = {
     "streaming": replace(_small, contenders="marula marula-plain generate"),
     "openai": replace(_small, contenders="marula-completions marula-chat marula generate"),
 }
-WORKLOADS = TARGETED | WIDE
+
+FAMILIES = {
+    "qwen3.5": Workload("marula generate", "random:qwen3.5-110m"),
+    "qwen3-moe": Workload("marula generate", "random:qwen3-moe-330m"),
+    "granite": Workload("marula marula-llama generate", "random:granite-135m"),
+}
+WORKLOADS = TARGETED | WIDE | FAMILIES
