@@ -17,8 +17,8 @@ GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(params=["cpu", "portable", "triton", "triton-narrow"])
-def setting(request):
+@pytest.fixture(params=["cpu", "portable", "triton", "triton-chunked"])
+def setting(request, monkeypatch):
     """A back end, its device, the type of its rows, and a length that passes its chunks."""
     cpu = torch.device("cpu")
     if request.param == "cpu":
@@ -26,10 +26,13 @@ def setting(request):
     if request.param == "portable":
         return recurrent_backend(torch.device("meta")), cpu, torch.float32, 150
     pytest.importorskip("triton")
-    # The interpreter has no bfloat16.
-    dtype = torch.float32 if request.param == "triton" else torch.bfloat16 if GPU else torch.float16
     backend = importlib.import_module("marula.kernels.cuda.recurrent")
-    return backend, torch.device("cuda" if GPU else "cpu"), dtype, 150 if GPU else 36
+    device = torch.device("cuda" if GPU else "cpu")
+    monkeypatch.setattr(backend, "fastest", lambda *_: request.param == "triton-chunked")
+    if request.param == "triton-chunked":
+        return backend, device, torch.float32, 150 if GPU else 50
+    # The interpreter has no bfloat16.
+    return backend, device, torch.bfloat16 if GPU else torch.float16, 150 if GPU else 16
 
 
 def check_in_steps(layer, inputs, expected, run, seed):
@@ -107,3 +110,19 @@ def test_gated_delta_rule(setting, shape):
 
     check_in_steps(layer, inputs, expected, run, key_dim)
     assert layer.state_bytes == layer.state[0].nbytes
+
+
+def test_the_timing_of_chunks_leaves_the_layer_s_state_alone(monkeypatch):
+    pytest.importorskip("triton")
+    from marula.kernels.cuda import recurrent
+
+    device = torch.device("cuda" if GPU else "cpu")
+    layer = DeltaRuleLayer(1, 1, 8, 8, torch.zeros(1), torch.zeros(1), torch.ones(8), 1e-6, device)
+    layer.allocate(2)
+    layer.state.zero_()
+    monkeypatch.setattr(recurrent, "_TRIAL_LENGTH", 9)
+    monkeypatch.setattr(
+        recurrent, "fastest", lambda key, device, ways: assert_near(ways[True](), ways[False]())
+    )
+    recurrent._chunks_win(layer, torch.float32)
+    assert not layer.state.any()

@@ -73,7 +73,7 @@ def _advance_panel(source: int, targets: Any, count: int, lines: Any, panel: int
     for row in range(count):
         line, target = lines[0] + row * lines[1], targets[row] + offset
         value, decay, rate = line + (1 + panel) * VECTOR_BYTES, floats(line)[0], floats(line)[1]
-        delta = multiply(broadcast(rate), multiply_add(broadcast(-decay), recalled, load(value)))
+        delta = multiply_add(broadcast(-rate * decay), recalled, multiply(broadcast(rate), load(value)))
         query, key = floats(line + query_offset), floats(line + key_offset)
         next_key = floats(line + key_offset + (lines[1] if row + 1 < count else 0))
         out = recalled = broadcast(0)

@@ -16,4 +16,5 @@ def launch(dtype, device):
         batch = StateBatch(empty(2, 3, dtype=torch.int32), empty(rows, dtype=torch.int32))
         qkv, z, b, a = empty(rows, 12352).split([8192, 4096, 32, 32], 1)
         recurrent.causal_conv1d(qkv, convolution, batch)
-        recurrent.gated_delta_rule(qkv, z, b, a, delta_rule, batch)
+    recurrent.gated_delta_rule(qkv, z, b, a, delta_rule, batch)
+    recurrent.recur(qkv, b, a, delta_rule, batch, chunked=True)
