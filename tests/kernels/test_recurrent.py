@@ -3,6 +3,7 @@
 import importlib
 import random
 
+import psutil
 import pytest
 import torch
 from torch.nn import functional
@@ -30,7 +31,7 @@ def setting(request, monkeypatch):
     device = torch.device("cuda" if GPU else "cpu")
     monkeypatch.setattr(backend, "fastest", lambda *_: request.param == "triton-chunked")
     if request.param == "triton-chunked":
-        return backend, device, torch.float32, 150 if GPU else 50
+        return backend, device, torch.float32, 150 if GPU else 36
     # The interpreter has no bfloat16.
     return backend, device, torch.bfloat16 if GPU else torch.float16, 150 if GPU else 16
 
@@ -126,3 +127,10 @@ def test_the_timing_of_chunks_leaves_the_layer_s_state_alone(monkeypatch):
     )
     recurrent._chunks_win(layer, torch.float32)
     assert not layer.state.any()
+
+
+def test_untouched_slots_cost_no_memory_on_a_cpu():
+    layer = DeltaRuleLayer(4, 4, 128, 128, *torch.zeros(2, 4), torch.ones(128), 1e-6, torch.device("cpu"))
+    before = psutil.Process().memory_info().rss
+    layer.allocate(2**30 // layer.state_bytes)
+    assert psutil.Process().memory_info().rss - before < 2**26

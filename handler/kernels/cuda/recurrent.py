@@ -15,8 +15,8 @@ from .launching import pdl_options
 
 # The float32 values of a state that one warp keeps: 64 registers for each thread.
 _WARP_STATE = 2048
-# Chunks have 2**5 rows and 32 values. Sequences of at most _SHORT_RUN rows would leave most of one empty.
-_CHUNK_LEVELS, _CHUNK_VALUES, _SHORT_RUN = 5, 32, 8
+# A chunk of 2**4 rows and 32 values fits in registers. A short run would leave most of one empty.
+_CHUNK_LEVELS, _CHUNK_VALUES, _SHORT_RUN = 4, 32, 8
 # tl.dot's smallest side.
 _MIN_SIDE = 16
 _TRIAL_SEQUENCES, _TRIAL_LENGTH = 2, 512
