@@ -13,10 +13,17 @@ from .recurrent import RecurrentBackend
 log = logging.getLogger(__name__)
 
 
+def _too_old_for_triton(device: torch.device) -> bool:
+    """Triton supports compute capability 8.0 and up. A T4 has 7.5."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def native_backend(device: torch.device) -> KernelBackend | None:
     """Importing a back end imports Numba or Triton, so only the one in use is."""
     if device.type not in ("cpu", "cuda"):
         return None
+    if _too_old_for_triton(device):
+        raise NotImplementedError("Triton's kernels need a GPU of compute capability 8.0 or more")
     backend: KernelBackend = importlib.import_module(f".{device.type}.operations", __package__)
     return backend
 
@@ -32,7 +39,7 @@ def recurrent_backend(device: torch.device) -> RecurrentBackend:
 @functools.cache
 def triton_gemm(device: torch.device) -> Any:
     """The module `cuda.gemm`, if Triton works on this device. It needs a C compiler, for one."""
-    if device.type != "cuda":
+    if device.type != "cuda" or _too_old_for_triton(device):
         return None
     try:
         from .cuda import gemm

@@ -96,8 +96,7 @@ def attend(
 
     With split-KV, the last of a context's programs to finish joins their results.
     """
-    # The last tiles have the most to do, so they go first.
-    tile, split = tl.num_programs(1) - 1 - tl.program_id(1), tl.program_id(2)
+    tile, split = tl.program_id(1), tl.program_id(2)
     pieces = tl.num_programs(0) // KV_HEADS
     kv_head, first_line = tl.program_id(0) // pieces, tl.program_id(0) % pieces * LINES
     row, lines = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1) * GROUP
@@ -130,11 +129,15 @@ def attend(
         running_max = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, running_max)
         denominator += tl.where(split == 0, 1.0, 0.0)
     sums = tl.zeros((LINES, PADDED_VALUE_DIM), tl.float32)
-    for first in range(origin + split * share, tl.minimum(stop, origin + (split + 1) * share), KEYS):
-        at, place = first + tl.arange(0, KEYS), _places(blocks, first, stop, kv_head, KV_HEADS, KEYS)
+    origin += split * share
+    place = _places(blocks, origin, stop, kv_head, KV_HEADS, KEYS)
+    for first in range(origin, tl.minimum(stop, origin + share), KEYS):
+        at = first + tl.arange(0, KEYS)
         written = ((at >= start) & (at < stop))[:, None]
         key = tl.load(keys + place * DIM + dim, written & (dim < DIM), 0)
         value = tl.load(values + place * VALUE_DIM + value_dim, written & (value_dim < VALUE_DIM), 0)
+        # The table is read one iteration ahead. Otherwise Triton spends half of its stages on that.
+        place = _places(blocks, first + KEYS, stop, kv_head, KV_HEADS, KEYS)
         scores, factor = tl.dot(query, tl.trans(key), input_precision="ieee"), scale * LOG2_E
         if SOFTCAP > 0 or DISTANCES > 0:
             scores, factor = scores * scale, LOG2_E

@@ -1,12 +1,16 @@
 """What a GPU allows: its limits, from which tiles are sized, and programmatic dependent launch (PDL)."""
 
 import functools
+import os
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# The kernels count on fused multiply-adds, which Triton 3.10 makes only on request.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 class DeviceLimits(NamedTuple):

@@ -9,8 +9,8 @@ from ..portable import activation_type as activation_type
 from ..portable import block_bytes as block_bytes
 from . import lora, rows
 from .attention_tiling import MIN_SIDE, padded
+from .attention_tiling import TILE_TOKENS as TILE_TOKENS
 from .launching import pdl_options
-from .paged_attention import TILE_TOKENS as TILE_TOKENS
 from .paged_attention import allocate as allocate
 from .paged_attention import attention as attention
 from .paged_attention import store_kv as store_kv

@@ -1,6 +1,8 @@
 """Launches the kernels of paged attention. No tensor's value is read here, so a step can be captured."""
 
 import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,21 +10,59 @@ import triton
 from torch import Tensor
 
 from ...devices import made_current
+from ..autotune import can_time, fastest
 from ..interface import BLOCK, AttentionBatch, AttentionLayer, Rope
 from .attention import attend
-from .attention_tiling import Tiling, decode_tiling, padded, prefill_tilings
+from .attention_tiling import TILE_TOKENS, Tiling, decode_tiling, padded, prefill_tilings, shape_of
 from .kv_cache import rope_and_store
 from .launching import device_limits, pdl_options
-
-TILE_TOKENS = 128
 
 _MAX_SPLITS = 16
 # A window or chunk that no context fills.
 _ENDLESS = 2**30
 _NO_ROPE = Rope(None)
+# Tilings are timed on the second half of a prompt of this length.
+_SAMPLE_TOKENS = 4096
+
+_timed_tilings: dict[Hashable, Tiling] = {}
 
 
 def allocate(layer: AttentionLayer, blocks: int) -> None:
+    """This is start-up, so it is also when the layer's prefill tiling is chosen."""
+    key = _timing_key(layer)
+    if key not in _timed_tilings and len(prefill_tilings(shape_of(layer))) > 1 and can_time(layer.device):
+        with made_current(layer.device):
+            _timed_tilings[key] = fastest(key, layer.device, sample_prefills(layer, _SAMPLE_TOKENS))
+    _allocate(layer, blocks)
+
+
+def _timing_key(layer: AttentionLayer) -> Hashable:
+    sizes = (layer.heads, layer.kv_heads, layer.window, layer.chunk)
+    return ("prefill attention", layer.device, layer.dtype, shape_of(layer), *sizes, layer.softcap)
+
+
+def sample_prefills(like: AttentionLayer, tokens: int) -> dict[Tiling, Callable[[], Tensor]]:
+    """For each tiling, a prefill of the second half of `tokens`, on a cache of its own."""
+    layer, device, rows = replace(like), like.device, tokens // 2
+    _allocate(layer, tokens // BLOCK)
+    queries = layer.keys.new_empty(rows, layer.heads * layer.head_dim)
+    generator = torch.Generator(device) if device.type == "cuda" else None
+    for each in (queries, layer.keys, layer.values):
+        each.normal_(generator=generator)
+    numbers = torch.arange(tokens + 1, dtype=torch.int32, device=device)
+    layer.block_table, first_rows = numbers, numbers[:rows:TILE_TOKENS]
+    tiles = torch.stack([first_rows, torch.full_like(first_rows, TILE_TOKENS)], 1)
+    batch = AttentionBatch(numbers[rows:-1], numbers[rows + 1 :], torch.zeros_like(numbers), tiles, 0)
+
+    def prefill(tiling: Tiling) -> Tensor:
+        out = queries.new_zeros(rows, layer.heads * layer.value_dim)
+        _attend(queries, out, layer, batch, tiles, TILE_TOKENS, tiling)
+        return out
+
+    return {tiling: functools.partial(prefill, tiling) for tiling in prefill_tilings(shape_of(layer))}
+
+
+def _allocate(layer: AttentionLayer, blocks: int) -> None:
     layer.keys, layer.values = (
         torch.empty(blocks, layer.kv_heads, BLOCK, size, dtype=layer.dtype, device=layer.device)
         for size in (layer.head_dim, layer.value_dim)
@@ -38,7 +78,8 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: AttentionBatch, rope: R
         if len(singles):
             _decode(queries, out, layer, batch, singles)
         if len(others):
-            _attend(queries, out, layer, batch, others, TILE_TOKENS, prefill_tilings(layer)[0])
+            tiling = _timed_tilings.get(_timing_key(layer)) or prefill_tilings(shape_of(layer))[0]
+            _attend(queries, out, layer, batch, others, TILE_TOKENS, tiling)
     return out
 
 
@@ -99,10 +140,10 @@ def _pieces(layer: AttentionLayer, tokens: int, tiling: Tiling) -> int:
 def _decode(
     queries: Tensor, out: Tensor, layer: AttentionLayer, batch: AttentionBatch, tiles: Tensor
 ) -> None:
-    tiling = decode_tiling(layer, split_kv=True)
+    tiling = decode_tiling(shape_of(layer), split_kv=True)
     splits = min(_MAX_SPLITS, _enough_programs(layer.device) // (len(tiles) * _pieces(layer, 1, tiling)))
     if splits < 2:
-        tiling, splits = decode_tiling(layer, split_kv=False), 1
+        tiling, splits = decode_tiling(shape_of(layer), split_kv=False), 1
     _attend(queries, out, layer, batch, tiles, 1, tiling, splits)
 
 
@@ -115,7 +156,7 @@ def _attend(
     tokens: int,
     tiling: Tiling,
     splits: int = 1,
-) -> Tensor:
+) -> None:
     """Each of `tiles` has at most `tokens` rows."""
     grid, partial, arrivals = (_pieces(layer, tokens, tiling), len(tiles), splits), None, None
     if splits > 1:
@@ -136,4 +177,3 @@ def _attend(
         **_sizes(layer),
         **pdl_options(layer.device),
     )
-    return out
