@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 
-from .cpu import operations
+from .cpu import operations, recurrent, sampling
 from .cpu.matrix import PanelMatrix
 from .interface import LORA_ENTRY, AttentionBatch, AttentionLayer
+from .recurrent import ConvLayer, DeltaRuleLayer, StateBatch
+from .sampling import ROW_OPTIONS
 from .slot_attention import SlotLists
 
 
@@ -28,6 +30,19 @@ def precompile() -> None:
         operations.allocate(layer, 1)
         layer.block_table = zero
         operations.attention(x, layer, AttentionBatch(zero, zero + 1, zero, one_row[:, 1:], 1), None)
+    sampling.pick_tokens(x, np.zeros(1, ROW_OPTIONS))
+    _precompile_recurrent()
+
+
+def _precompile_recurrent() -> None:
+    one = torch.ones(1, 1)
+    batch = StateBatch(torch.tensor([[0, 1, -1]], dtype=torch.int32), torch.zeros(1, dtype=torch.int32))
+    convolution = ConvLayer(torch.ones(1, 2), None, True, one.dtype, one.device)
+    delta_rule = DeltaRuleLayer(1, 1, 1, 1, one[0], one[0], one[0], 1e-6, one.device)
+    convolution.allocate(1)
+    delta_rule.allocate(1)
+    recurrent.causal_conv1d(one, convolution, batch)
+    recurrent.gated_delta_rule(torch.ones(1, 3), one, one, one, delta_rule, batch)
 
 
 if __name__ == "__main__":
