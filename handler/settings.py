@@ -60,7 +60,7 @@ _FOREIGN_VARIABLES = {
 }
 _OWNED_BY_ARCHIVE = ("model", "adapter", "adapters", "task", "pins")
 # An archive comes from elsewhere: it may say nothing else, so it cannot allow remote code or open a port.
-ARCHIVE_SETTINGS = (*_OWNED_BY_ARCHIVE, "precision", "quantization", "max_model_len")
+ARCHIVE_SETTINGS = (*_OWNED_BY_ARCHIVE, "precision", "quantization", "max_model_len", "hooks")
 
 _Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -75,6 +75,7 @@ class Settings(BaseModel):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Annotated[str | None, _Lowercase] = None
     trust_remote_code: bool = False
+    hooks: str | None = None
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], _Lowercase] = "auto"
 
     adapter: str | None = None
@@ -200,9 +201,17 @@ def load_settings(
     values |= given
     origins |= {name: f"--{name.replace('_', '-')}" for name in given}
     try:
-        return Settings(**values)
+        settings = Settings(**values)
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")
         origin = origins.get(str(fault["loc"][0])) if fault["loc"] else None
         raise UsageError(f"{origin}: {reason}" if origin else reason) from None
+    if "hooks" in packed and settings.hooks != packed["hooks"]:
+        raise UsageError(f"the archive has hooks of its own; leave {origins['hooks']} out, or pack it again")
+    if "hooks" in packed and not settings.trust_remote_code:
+        raise UsageError(
+            "the archive holds hooks, which are Python code. If you trust it, add --trust-remote-code or "
+            "set TRUST_REMOTE_CODE=true"
+        )
+    return settings

@@ -29,7 +29,7 @@ def sources_of(settings: Settings) -> tuple[Settings, Source, dict[str, Source]]
     if settings.model and is_archive(settings.model):
         uri = settings.model
         values, packed = _look_inside(uri, settings)
-        if not values:
+        if "model" not in values:
             raise UsageError(f"{uri} holds no model: it serves the one that MODEL_ID names when it starts")
         chosen = settings.model_dump(exclude_defaults=True, exclude={"model"})
         settings = load_settings(chosen, values, environ={})

@@ -42,7 +42,8 @@ def check_serving_files(folder: Path, manifest: Manifest) -> None:
     """A stock TorchServe imports from the archive's top level, so nothing but Marula's entry may be there."""
     own = serving_files("any")
     inside = tuple(f"{each}/" for each in manifest.settings.folders)
-    if strangers := [name for name in manifest.files if name not in own and not name.startswith(inside)]:
+    known = {*own, manifest.settings.hooks}
+    if strangers := [name for name in manifest.files if name not in known and not name.startswith(inside)]:
         raise ModelError(f"it holds files that belong to no model or adapter: {abridge(strangers)}")
     checks = {ENTRY_FILE: _same_code, MODEL_CONFIG_FILE: _only_tuned, TORCHSERVE_MANIFEST: _names_the_entry}
     for name, is_sound in checks.items():

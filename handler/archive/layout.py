@@ -3,6 +3,9 @@
 from ..storage.uris import local_path
 
 FORMAT = 1
+# Only for an archive with hooks, so that a release which would skip them refuses it.
+HOOKS_FORMAT = 2
+HOOKS_FILE = "marula_hooks.py"
 MANIFEST = "marula.json"
 MODEL_FOLDER = "model"
 ADAPTERS_FOLDER = "adapters"

@@ -11,7 +11,16 @@ from ..errors import ModelError
 from ..settings import ADAPTER_NAME, DEFAULT_ADAPTER
 from ..storage.source import check_names
 from ..weights.configs import parse_config
-from .layout import ADAPTERS_FOLDER, FORMAT, MANIFEST, MAX_FILES, MAX_MANIFEST_BYTES, MODEL_FOLDER
+from .layout import (
+    ADAPTERS_FOLDER,
+    FORMAT,
+    HOOKS_FILE,
+    HOOKS_FORMAT,
+    MANIFEST,
+    MAX_FILES,
+    MAX_MANIFEST_BYTES,
+    MODEL_FOLDER,
+)
 
 _FOLDER = re.compile(rf"{MODEL_FOLDER}|{ADAPTERS_FOLDER}/{ADAPTER_NAME.pattern}")
 _PINNED_URI = re.compile(r"gs://.+|\w[\w.-]*(/\w[\w.-]*)?@[0-9a-f]{40}")
@@ -45,6 +54,7 @@ class PackedSettings(Locations):
     precision: str | None = None
     quantization: str | None = None
     max_model_len: int | None = None
+    hooks: str | None = None
 
     @property
     def folders(self) -> list[str]:
@@ -56,6 +66,8 @@ class PackedSettings(Locations):
         for uri in self.uris:
             if not (_FOLDER.fullmatch(uri) or _PINNED_URI.fullmatch(uri)):
                 raise ValueError(f"{uri!r} is neither a folder of the archive nor a pinned URI")
+        if self.hooks not in (None, HOOKS_FILE):
+            raise ValueError(f"its hooks must be {HOOKS_FILE}")
         return self
 
 
@@ -79,7 +91,7 @@ class Manifest(_Part):
         return sum(file.size for file in self.files.values())
 
     def encode(self) -> bytes:
-        values = self.model_dump(exclude_defaults=True) | {"format": self.format}
+        values = self.model_dump(exclude_defaults=True) | {"format": _format_of(self.settings.hooks)}
         return (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
 
     def settings_at(self, folder: str) -> dict[str, Any]:
@@ -93,7 +105,11 @@ class Manifest(_Part):
         values |= {key: locate(values[key]) for key in ("model", "adapter") if key in values}
         if packed.adapters:
             values["adapters"] = {name: locate(uri) for name, uri in packed.adapters.items()}
-        return values
+        return values | ({"hooks": f"{folder}/{packed.hooks}"} if packed.hooks else {})
+
+
+def _format_of(hooks: object) -> int:
+    return HOOKS_FORMAT if hooks else FORMAT
 
 
 def check_manifest_size(size: int, archive: object) -> None:
@@ -104,10 +120,11 @@ def check_manifest_size(size: int, archive: object) -> None:
 def parse_manifest(raw: bytes, archive: object) -> Manifest:
     place = f"{MANIFEST} in {archive}"
     values = parse_config(raw, place)
-    if (version := values.get("format")) != FORMAT:
+    hooks = isinstance(settings := values.get("settings"), dict) and settings.get("hooks")
+    if (version := values.get("format")) != _format_of(hooks):
         raise ModelError(
-            f"{archive} has archive format {version!r:.20}, and this release reads format {FORMAT}. "
-            "Upgrade Marula, or pack the model again."
+            f"{archive} has archive format {version!r:.20}, and this release reads format {FORMAT}, or "
+            f"{HOOKS_FORMAT} with hooks. Upgrade Marula, or pack the model again."
         )
     try:
         manifest = Manifest.model_validate(values)
@@ -115,6 +132,8 @@ def parse_manifest(raw: bytes, archive: object) -> Manifest:
         fault = error.errors()[0]
         field, reason = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
         raise ModelError(f"{place} is not valid at {field!r:.200}: {reason:.200}") from None
+    if hooks and HOOKS_FILE not in manifest.files:
+        raise ModelError(f"{archive} lacks its hooks, {HOOKS_FILE}; pack it again")
     check_names([*manifest.files, MANIFEST], str(archive))
     return manifest
 

@@ -1,5 +1,6 @@
 """Decides what goes into an archive."""
 
+import ast
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ from ..weights.pieces import PlannedFile
 from ..weights.shard import paths_of, plan_model, unchanged
 from ..weights.sources import name_base
 from .convert import convert
-from .layout import ADAPTERS_FOLDER, MODEL_FOLDER, is_archive
+from .layout import ADAPTERS_FOLDER, HOOKS_FILE, MODEL_FOLDER, is_archive
 from .manifest import Locations, Manifest, PackedSettings
 from .write import write_archive
 
@@ -74,7 +75,9 @@ def pack(
                 )
             check_source(source)
     models = {folder: source.without_included() for folder, source in sources.items()}
-    packed = PackedSettings(**places.model_dump(), **_serving_settings(settings, models))
+    hooks = hooks_source(settings) if settings.hooks else None
+    serving = _serving_settings(settings, models)
+    packed = PackedSettings(**places.model_dump(), **serving, hooks=HOOKS_FILE if hooks else None)
     fetcher = settings.fetcher()
     local = {} if thin else {folder: _fetched(sources[folder], fetcher) for folder in inside.values()}
     size = sum(source.size for source in local.values())
@@ -82,12 +85,25 @@ def pack(
     with publish(target, force, size, inputs) as path, unchanged(inputs):
         texts = serving_files(_acceptable(target.name.removesuffix(".mar")))
         planned = [PlannedFile(name, text.encode()) for name, text in texts.items()]
+        planned += [PlannedFile(HOOKS_FILE, hooks.read(min(hooks.files)))] if hooks else []
         for folder, source in local.items():
             refuse_secrets(source)
             limit = max_shard_size if folder == MODEL_FOLDER else None
             for each in plan_model(source, limit, partial(convert, path.parent)):
                 planned.append(replace(each, name=f"{folder}/{each.name}"))
         return Packed(write_archive(path, planned, packed, origin, unpacked), sources)
+
+
+def hooks_source(settings: Settings) -> FolderSource:
+    """The one file of hooks, checked without running it: it may import what only the server has."""
+    path = settings.fetcher().file(str(settings.hooks))
+    source = FolderSource(path)
+    try:
+        ast.parse(source.read(path.name))
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"the hooks in {settings.hooks} are not valid Python: {error}") from None
+    refuse_secrets(source)
+    return source
 
 
 def _find_sources(settings: Settings) -> dict[str, Source]:

@@ -51,9 +51,11 @@ def stage(folder: Path, manifest: Manifest, target: Path, trusted: bool) -> None
         (target / name).symlink_to((folder / name).absolute())
     for name, text in texts.items():
         (target / name).write_text(text, encoding="utf-8")
-    # Model Garden's replies leave out the scores that are compared.
+    # Model Garden's replies leave out the scores that are compared, and so may those of hooks.
     task = manifest.settings.task
-    native = manifest.settings.model_copy(update={"task": GARDEN_TASKS.get(task, task) if task else None})
+    native = manifest.settings.model_copy(
+        update={"task": GARDEN_TASKS.get(task, task) if task else None, "hooks": None}
+    )
     (target / MANIFEST).write_bytes(manifest.model_copy(update={"files": files, "settings": native}).encode())
 
 

@@ -22,6 +22,7 @@ from ..weights.facts import read_facts
 from ..weights.sets import weight_sets
 from ..weights.sources import Sources, name_base, resolve_sources
 from .answers import Asked, Files, ask, judge
+from .hook_check import check_hooks
 from .integrity import check_hashes, check_serving_files, differences
 from .layout import is_archive
 from .manifest import Manifest, read_manifest
@@ -50,6 +51,9 @@ class Verification:
                 subject = "serving files"
                 check_serving_files(folder, manifest)
                 yield Check("ok", subject, "the entry file and TorchServe's configs are Marula's own")
+                hooks, instances = check_hooks(folder, manifest, self.settings, self.instances)
+                if hooks:
+                    yield hooks
                 if not manifest.settings.uris:
                     yield Check("unchecked", "answers", "the archive holds no model")
                     return
@@ -69,7 +73,9 @@ class Verification:
             for name, origin, check in self._sources(manifest, packed):
                 sources |= {name: origin} if origin else {}
                 yield check
-            yield from self._answers(scratch / "staged", environ, packed, sources)
+            yield from replace(self, instances=instances)._answers(
+                scratch / "staged", environ, packed, sources
+            )
 
     def _open(self, scratch: Path) -> tuple[Path, Manifest]:
         if (path := local_path(self.uri)) and path.is_dir():

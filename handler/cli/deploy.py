@@ -35,6 +35,7 @@ def command(
     adapter: options.Adapters = None,
     trust_remote_code: options.TrustRemoteCode = None,
     include: options.Include = None,
+    hooks: options.Hooks = None,
     device: Annotated[
         Literal["cuda", "cpu"] | None, typer.Option(case_sensitive=False, help="cuda when unset.")
     ] = None,
@@ -86,7 +87,7 @@ def command(
 
     variables = parse_variables(env or [])
     flags: Json = {"model": model, "task": task, "precision": precision, "quantization": quantization}
-    flags |= {"trust_remote_code": trust_remote_code} | options.adapter_flags(adapter)
+    flags |= {"trust_remote_code": trust_remote_code, "hooks": hooks} | options.adapter_flags(adapter)
     # This shell's other variables are for servers on this machine, and must not leak into the cloud's.
     settings = load_settings(flags, environ=variables | options.fetching_environment())
     name = EndpointName.parse(endpoint or default_endpoint_id(origins_of(settings)), project, region)
@@ -95,6 +96,9 @@ def command(
     instance = _instance(test_instance) if test_instance else None
 
     bundle = read_bundle(settings, stage, include or ())
+    if bundle.has_hooks and not instance:
+        test = json.dumps(bundle.test_instance)
+        print(f"The hooks must take the test instance {test}; else give --test-instance.", file=sys.stderr)
     machine = choose_machine(bundle, device, machine_type, gpu)
     plan = Plan(
         endpoint=name,

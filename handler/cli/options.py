@@ -26,6 +26,9 @@ Adapters = Annotated[
 TrustRemoteCode = Annotated[
     bool | None, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
 ]
+Hooks = Annotated[
+    str | None, typer.Option(metavar="FILE.py", help="Your own preprocess and postprocess functions.")
+]
 MaxShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The largest shard, such as 5GB or 500MiB.")]
 Include = Annotated[
     list[str] | None,

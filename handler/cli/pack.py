@@ -31,6 +31,7 @@ def command(
     precision: options.Precision = None,
     quantization: options.Quantization = None,
     adapter: options.Adapters = None,
+    hooks: options.Hooks = None,
     include: options.Include = None,
     max_model_len: Annotated[
         int | None, typer.Option(help="Serve a shorter context than the model's.")
@@ -50,7 +51,7 @@ def command(
         "precision": precision,
         "quantization": quantization,
     }
-    flags |= {"max_model_len": max_model_len, **options.adapter_flags(adapter)}
+    flags |= {"max_model_len": max_model_len, "hooks": hooks, **options.adapter_flags(adapter)}
     # Only flags say what an archive holds. The environment just says how to fetch it.
     settings = load_settings(flags, environ=options.fetching_environment())
     if output is None:
@@ -70,5 +71,7 @@ def command(
         print(f"{folder}: {source.pinned_uri}: {source.summary()}")
         if source.skipped:
             print(f"  left out: {abridge(source.skipped, 10)}")
+    if hooks:
+        print(f"hooks: {hooks}; serve the archive with --trust-remote-code")
     serves = manifest.settings.task or "the model that MODEL_ID names when it starts"
     print(f"Wrote {output} ({format_size(manifest.size)}), which serves {serves}")

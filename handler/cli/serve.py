@@ -21,6 +21,7 @@ def command(
     quantization: options.Quantization = None,
     adapter: options.Adapters = None,
     trust_remote_code: options.TrustRemoteCode = None,
+    hooks: options.Hooks = None,
     adapter_root: Annotated[
         str | None,
         typer.Option(metavar="URI", help="A folder or gs:// prefix of adapters that requests may name."),
@@ -49,6 +50,7 @@ def command(
         "precision": precision,
         "quantization": quantization,
         "trust_remote_code": trust_remote_code,
+        "hooks": hooks,
         "adapter_root": adapter_root,
         "max_loaded_adapters": max_loaded_adapters,
         "max_batch": max_batch,

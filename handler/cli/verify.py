@@ -39,10 +39,11 @@ def command(
     ] = False,
     backend: Annotated[str | None, typer.Option(help="auto, torchserve or embedded.")] = None,
     trust_remote_code: options.TrustRemoteCode = None,
+    hooks: options.Hooks = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Check an archive's files, start it on TorchServe, and compare its answers with the source model's."""
-    flags = {"model": against, "backend": backend, "trust_remote_code": trust_remote_code}
+    flags = {"model": against, "backend": backend, "trust_remote_code": trust_remote_code, "hooks": hooks}
     settings = load_settings(flags | options.adapter_flags(adapter), environ=neutral_environment())
     instances = [{"prompt": text} for text in prompt or ()] + (_read_prompts(prompts) if prompts else [])
     if len(instances) > MAX_PROMPTS:

@@ -28,6 +28,11 @@ def check_body_size(size: int) -> None:
         raise TooLarge(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB; send it in parts")
 
 
+def check_reply_size(size: int) -> None:
+    if size > MAX_REPLY_BYTES:
+        raise TooLarge(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB; ask for less at a time")
+
+
 def read_body(raw: bytes) -> Json:
     """The JSON object in `raw`, whatever the request's Content-Type said."""
     check_body_size(len(raw))

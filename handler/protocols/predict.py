@@ -17,7 +17,7 @@ ASKER_FIELDS = ("user", "safety_identifier", "cache_salt")
 class Predict(Codec):
     def __init__(self, body: Json, call: Call) -> None:
         self.call = call
-        given = _listed_instances(body)
+        given = listed_instances(body)
         parameters = _parameters(body, len(given))
         self.check_envelope(body)
         self.instances = []
@@ -68,7 +68,7 @@ class Predict(Codec):
         return fields
 
 
-def _listed_instances(body: Json) -> list[Any]:
+def listed_instances(body: Json) -> list[Any]:
     instances = body.get("instances")
     if not isinstance(instances, list) or not instances:
         raise BadRequest('give a list of at least one, such as {"instances": ["Hello"]}', "instances")

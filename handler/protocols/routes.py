@@ -62,6 +62,10 @@ def format_of_route(route: str) -> type[Codec]:
     return fixed.codec if (fixed := _fixed(route)) else Predict
 
 
+def is_predict_route(route: str) -> bool:
+    return format_of_route(route) is Predict
+
+
 def takes_body(route: str) -> bool:
     return not (fixed := _fixed(route)) or fixed.method == "POST"
 

@@ -18,6 +18,7 @@ from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
 from ..storage.progress import format_size
 from ..tasks.base import Job, Task
 from .admission import Admission
+from .hooks import load_hooks
 from .intake import Intake, Turns
 from .preparer import Preparer, Waiting
 from .startup import fetch_while_importing, specify
@@ -31,6 +32,8 @@ class Runtime:
     def __init__(self, settings: Settings, gpu_id: int | None = None, name: str | None = None) -> None:
         """`name` is what the model is called, where that is not the folder that is loaded."""
         started = time.monotonic()
+        # The hosts apply them. They are loaded first, so that a fault in them shows before the long wait.
+        self.hooks = load_hooks(settings)
         self._root = AdapterRoot(settings.adapter_root, settings.fetcher()) if settings.adapter_root else None
         spec = specify(fetch_while_importing(settings), gpu_id)
         self.settings, self.device, self.dtype = spec.settings, spec.device, spec.dtype

@@ -43,15 +43,15 @@ class Intake:
         future: Future[_T] = Future()
         future.add_done_callback(lambda _: self._news.set())
         if size > SMALL_BYTES:
-            self._bulk.submit(self._bulk_turn, work, future)
+            self._resume(work, future, self._bulk)
         elif self._step_seconds is None and self._inline_seconds < _TURN_SECONDS:
             # There is no step to delay, and waking a thread would only add to the latency.
             started = time.monotonic()
-            self._turn(work, future)
+            self._turn(work, future, self._quick)
             self._inline_seconds += time.monotonic() - started
         else:
             self._fresh.append(future)
-            self._quick.submit(self._turn, work, future)
+            self._resume(work, future, self._quick)
         return future
 
     def pace(self, step_seconds: float | None) -> None:
@@ -71,17 +71,17 @@ class Intake:
         for lane in (self._quick, self._bulk):
             lane.shutdown(cancel_futures=True)
 
-    def _turn(self, work: Turns[_T], future: Future[_T]) -> None:
+    def _turn(self, work: Turns[_T], future: Future[_T], lane: ThreadPoolExecutor) -> None:
         deadline = time.monotonic() + _TURN_SECONDS
         # The future may be cancelled at any moment.
         with suppress(InvalidStateError):
             try:
                 while not future.cancelled():
                     if awaited := next(work):
-                        awaited.add_done_callback(lambda _: self._resume(work, future))
+                        awaited.add_done_callback(lambda _: self._resume(work, future, lane))
                         return
                     if time.monotonic() > deadline:
-                        self._resume(work, future)
+                        self._resume(work, future, self._bulk)
                         return
                 work.close()
             except StopIteration as end:
@@ -89,15 +89,15 @@ class Intake:
             except Exception as error:
                 future.set_exception(error)
 
-    def _resume(self, work: Turns[_T], future: Future[_T]) -> None:
+    def _resume(self, work: Turns[_T], future: Future[_T], lane: ThreadPoolExecutor) -> None:
         # It raises once the intake is closed.
         with suppress(RuntimeError):
-            self._bulk.submit(self._bulk_turn, work, future)
+            lane.submit(self._turn if lane is self._quick else self._bulk_turn, work, future, lane)
 
-    def _bulk_turn(self, work: Turns[_T], future: Future[_T]) -> None:
+    def _bulk_turn(self, work: Turns[_T], future: Future[_T], lane: ThreadPoolExecutor) -> None:
         thread, started = threading.current_thread(), time.thread_time()
         self._in_bulk.add(thread)
-        self._turn(work, future)
+        self._turn(work, future, lane)
         if self._step_seconds is not None:
             time.sleep(min((time.thread_time() - started) * (2 * len(self._in_bulk) - 1), _LONGEST_REST))
         self._in_bulk.discard(thread)

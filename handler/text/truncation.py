@@ -10,6 +10,8 @@ def encode_truncated(tokenizer: Any, text: str, pair: str | None, limit: int) ->
     takes quadratic memory. So the whole input is encoded, and then tokens are dropped."""
     if not tokenizer.is_fast:
         return dict(tokenizer(text, pair, truncation=True, max_length=limit, verbose=False))
+    if not pair:
+        text = _enough(tokenizer, text, limit)
     encoded = tokenizer(text, pair, verbose=False, return_attention_mask=False)
     owners = encoded.sequence_ids()
     first, second = ([place for place, owner in enumerate(owners) if owner == each] for each in (0, 1))
@@ -18,6 +20,17 @@ def encode_truncated(tokenizer: Any, text: str, pair: str | None, limit: int) ->
     for places, count in zip((first, second), _longest_first(len(first), len(second), room), strict=True):
         kept.update(places[len(places) - count :] if tokenizer.truncation_side == "left" else places[:count])
     return {name: [encoded[name][place] for place in sorted(kept)] for name in _COLUMNS if name in encoded}
+
+
+def _enough(tokenizer: Any, text: str, limit: int) -> str:
+    """The end of a text that is kept, with so much to spare that the cut changes no token within `limit`."""
+    size = 16 * limit
+    while size < len(text):
+        part = text[-size:] if tokenizer.truncation_side == "left" else text[:size]
+        if len(tokenizer.encode(part, verbose=False)) > 2 * limit + 128:
+            return part
+        size *= 2
+    return text
 
 
 def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:

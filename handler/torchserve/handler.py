@@ -18,6 +18,7 @@ from ts.torch_handler.base_handler import BaseHandler
 from ..errors import BadRequest
 from ..protocols.body import write_body
 from ..protocols.routes import INFO_ROUTE, format_of_route, takes_body
+from ..runtime.hooks import HOOK_NAMES, checked_hooks
 from ..settings import load_settings
 from ..worker.frames import ABORT, ResponseChunk, Unpacker, WorkerRequest, pack
 from ..worker.process import LINK_VARIABLE
@@ -66,13 +67,23 @@ class MarulaHandler(BaseHandler):
         # Importing BaseHandler lets float32 products run in TF32, which changes answers.
         torch.set_float32_matmul_precision("highest")
         folder = Path(context.system_properties["model_dir"])
+        own = (name for name in HOOK_NAMES if getattr(type(self), name) is not getattr(MarulaHandler, name))
+        hooks = checked_hooks({name: getattr(self, name) for name in own}, type(self).__name__)
         if LINK_VARIABLE in os.environ:
             self._link = Link()
-            self.service = self._link.load(folder)
+            self.service = self._link.load(folder, hooks)
         else:
             logging.getLogger("marula").setLevel(load_settings().log_level.upper())
-            self.service = load_service(archive=folder, gpu_id=context.system_properties.get("gpu_id"))
+            self.service = load_service(None, folder, context.system_properties.get("gpu_id"), hooks)
         self.initialized = True
+
+    def preprocess(self, instance: Any) -> Any:
+        """A subclass's is a hook: it gets one instance as the client sent it, and returns the task's."""
+        return instance
+
+    def postprocess(self, prediction: Any, instance: Any = None) -> Any:
+        """A subclass's is a hook: it returns what the client gets for one prediction."""
+        return prediction
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         ids = [context.request_ids[index] for index in range(len(data))]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..archive.inspection import facts_of
+from ..archive.pack import hooks_source
 from ..archive.read import archive_settings, open_archive
 from ..descriptions import describe
 from ..errors import UsageError
@@ -41,6 +42,7 @@ class Bundle:
     parts: dict[str, Source]
     base_fingerprint: str
     test_instance: Json
+    has_hooks: bool = False
 
 
 def read_bundle(settings: Settings, stage_public: bool = False, include: Sequence[str] = ()) -> Bundle:
@@ -58,7 +60,8 @@ def read_bundle(settings: Settings, stage_public: bool = False, include: Sequenc
             # It is copied from bucket to bucket. Any other archive is unpacked, which starts sooner.
             parts = {"archive": settings.fetcher().source(uri)}
             location = f"{_ARTIFACTS}/archive/{uri.rpartition('/')[2].replace('$', '$$')}"
-            return _bundle(served, facts, served.task_name or str(facts.task), [location], parts)
+            arguments = [location, *_stage_hooks(settings, parts)]
+            return _bundle(served, facts, served.task_name or str(facts.task), arguments, parts)
         chosen = settings.model_dump(exclude_defaults=True, exclude={"model"})
         unpacked = open_archive(uri, settings.fetcher())
         settings = load_settings(chosen, archive_settings(unpacked), environ={})
@@ -107,8 +110,19 @@ def _read_folders(
         parts[folder], locations[uri] = source, f"{_ARTIFACTS}/{folder}"
     arguments = [locations[str(settings.model)]]
     arguments += [f"--adapter={name}={locations[uri]}" for name, uri in sorted(adapters.items())]
+    arguments += _stage_hooks(settings, parts)
     adapter_bytes = sum(source.size for source in sources.values() if source is not model)
     return _bundle(settings, facts, task, arguments, parts, adapter_bytes, test_options)
+
+
+def _stage_hooks(settings: Settings, parts: dict[str, Source]) -> list[str]:
+    """Add the hooks to `parts`, and return the argument that names them there."""
+    if not settings.hooks:
+        return []
+    source = hooks_source(settings)
+    folder, (name,) = f"hooks/{fingerprint(source)[:16]}", source.files
+    parts[folder] = source
+    return [f"--hooks={_ARTIFACTS}/{folder}/{name.replace('$', '$$')}"]
 
 
 def _bundle(
@@ -135,6 +149,7 @@ def _bundle(
         parts=parts,
         base_fingerprint=fingerprint(base) if base else "0" * 64,
         test_instance={"prompt": "Hello"} | describe(task).quick_options | (test_options or {}),
+        has_hooks=bool(settings.hooks),
     )
 
 

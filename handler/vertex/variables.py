@@ -13,7 +13,7 @@ _SECRET_VALUE = re.compile(r"hf_[A-Za-z0-9]{30}|://[^/@\s]+:[^/@\s]+@")
 # Settings that the plan decides.
 _PLANNED = (
     *("model", "adapter", "adapters", "pins", "task", "precision", "quantization", "trust_remote_code"),
-    *("device", "host", "port", "health_route", "predict_route", "test_instance"),
+    *("hooks", "device", "host", "port", "health_route", "predict_route", "test_instance"),
 )
 
 

@@ -1,11 +1,14 @@
 """Collects one request's events, and writes them as the chunks of its reply."""
 
-from ..errors import MarulaError, TooLarge
+import threading
+
+from ..errors import MarulaError
 from ..failures import explain
 from ..messages import Event, Json
 from ..protocols.base import Codec, server_sent_events
-from ..protocols.body import MAX_REPLY_BYTES, body_size, write_body
+from ..protocols.body import body_size, check_reply_size, write_body
 from .frames import ResponseChunk
+from .hooked import Postprocessed
 
 
 class Reply:
@@ -20,10 +23,17 @@ class Reply:
         # Until a stream's first event has gone out, a failure can still have its own status.
         self.started = False
         self.over = False
-        self._id = request_id
+        # For hooks, which are on other threads.
+        self.dropped = threading.Event()
+        self.id = request_id
         self._results: dict[int, Json] = {}
         self._size = 0
         self._error: MarulaError | None = None
+
+    @property
+    def needs_hook(self) -> bool:
+        """Whether the last chunk runs the user's code."""
+        return self.over and not self._error and isinstance(self.codec, Postprocessed)
 
     def take(self, event: Event) -> None:
         if self.over:
@@ -48,10 +58,7 @@ class Reply:
 
     def _keep(self, index: int, result: Json) -> None:
         self._size += body_size(result)
-        if self._size > MAX_REPLY_BYTES:
-            raise TooLarge(
-                f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB; ask for less at a time"
-            )
+        check_reply_size(self._size)
         self._results[index] = result
         self.over = len(self._results) == len(self.codec.instances)
 
@@ -59,17 +66,17 @@ class Reply:
         if self.over:
             results = [self._results[index] for index in range(len(self._results))]
             if not self.codec.stream:
-                return plain(self._id, 200, self.codec.reply(results))
+                return plain(self.id, 200, self.codec.reply(results))
             unsent += self.codec.last_chunks(results)
         data = server_sent_events(unsent)
         self.started = True
-        return ResponseChunk(self._id, 200, True, self.over, data)
+        return ResponseChunk(self.id, 200, True, self.over, data)
 
     def _failure(self, error: MarulaError, unsent: list[Json | str]) -> ResponseChunk:
         body = self.wire_format.error_body(self.codec.explain(error) if hasattr(self, "codec") else error)
         if self.started:
-            return ResponseChunk(self._id, error.status, True, True, server_sent_events([*unsent, body]))
-        return plain(self._id, error.status, body)
+            return ResponseChunk(self.id, error.status, True, True, server_sent_events([*unsent, body]))
+        return plain(self.id, error.status, body)
 
 
 def plain(request_id: str, status: int, body: object) -> ResponseChunk:

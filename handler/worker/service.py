@@ -4,17 +4,21 @@ import json
 import logging
 import os
 import time
+from concurrent import futures
 
-from ..errors import MarulaError, ModelError
+from ..errors import MarulaError, ModelError, UsageError
 from ..failures import explain
 from ..messages import Event, Json, Request
 from ..protocols.base import Call
 from ..protocols.body import read_body, write_body
-from ..protocols.routes import PREDICT_ROUTE, format_of, format_of_route, takes_body
+from ..protocols.predict import listed_instances
+from ..protocols.routes import PREDICT_ROUTE, format_of, format_of_route, is_predict_route, takes_body
 from ..runtime import Runtime
+from ..runtime.hooks import Hooks
 from ..runtime.intake import SMALL_BYTES, Turns
 from ..settings import GARDEN_TASKS
 from .frames import ABORT, STATS, ResponseChunk, WorkerRequest
+from .hooked import Postprocessed, preprocessed
 from .reply import Reply, plain
 
 log = logging.getLogger(__name__)
@@ -23,13 +27,21 @@ log = logging.getLogger(__name__)
 # much longer for their next chunk, which keeps the chunks to 4,000 a second however quick the steps are.
 _PAUSE_FOR_EACH = 0.00025
 _LONGEST_PAUSE = 0.05
+# Hooks may wait on the network, so there is a thread for each open request. They start when needed.
+_HOOK_THREADS = 1024
+_HOOK_POLL_SECONDS = 0.005
 
 
 class Service:
     """Whatever goes wrong becomes the reply of the request that it hit. A broken model ends the process."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, handler_hooks: Hooks | None = None) -> None:
+        if handler_hooks and runtime.hooks:
+            raise UsageError("both the handler's class and a file define hooks; keep one of them")
+        self._runtime, self._hooks = runtime, handler_hooks or runtime.hooks
+        self._hook_threads = futures.ThreadPoolExecutor(_HOOK_THREADS, "marula-hooks")
+        # The last chunks that `postprocess` is working on, by request.
+        self._finishing: dict[str, futures.Future[ResponseChunk]] = {}
         self._replies: dict[str, Reply] = {}
         self._flushed = 0.0
         if instance := runtime.settings.test_instance:
@@ -37,7 +49,7 @@ class Service:
 
     @property
     def busy(self) -> bool:
-        return self._runtime.busy
+        return self._runtime.busy or bool(self._finishing)
 
     @property
     def pause(self) -> float:
@@ -73,8 +85,17 @@ class Service:
         body = read_body(raw)
         if len(raw) > SMALL_BYTES:
             yield None
+        hooked = self._hooks and is_predict_route(call.route) and "instances" in body
+        given = listed_instances(body) if hooked else []
+        if hooked and self._hooks.preprocess:
+            made = self._hook_threads.submit(preprocessed, self._hooks, given, reply.dropped)
+            yield made
+            body["instances"] = made.result()
         reply.wire_format = format_of(body, call)
-        reply.codec = codec = reply.wire_format(body, call)
+        codec = reply.wire_format(body, call)
+        if hooked and self._hooks.postprocess:
+            codec = Postprocessed(codec, self._hooks, given, reply.dropped)
+        reply.codec = codec
         return Request(call.id, codec.instances, codec.stream)
 
     def step(self) -> list[ResponseChunk]:
@@ -84,11 +105,16 @@ class Service:
         now = time.monotonic()
         if due := now - self._flushed >= self.pause:
             self._flushed = now
-        chunks = [
-            reply.chunk()
-            for reply in self._replies.values()
-            if reply.over or (reply.unsent and (due or not reply.started))
-        ]
+        chunks = []
+        for reply in self._replies.values():
+            if reply.needs_hook:
+                if reply.id not in self._finishing:
+                    self._finishing[reply.id] = self._hook_threads.submit(reply.chunk)
+            elif reply.over or (reply.unsent and (due or not reply.started)):
+                chunks.append(reply.chunk())
+        if self._finishing and not (chunks or self._runtime.busy):
+            futures.wait(self._finishing.values(), _HOOK_POLL_SECONDS, futures.FIRST_COMPLETED)
+        chunks += [each.result() for each in self._finishing.values() if each.done()]
         for chunk in chunks:
             if chunk.last:
                 self._drop(chunk.id)
@@ -112,5 +138,7 @@ class Service:
             os._exit(1)
 
     def _drop(self, request_id: str) -> None:
-        self._replies.pop(request_id, None)
+        if reply := self._replies.pop(request_id, None):
+            reply.dropped.set()
+        self._finishing.pop(request_id, None)
         self._runtime.abort(request_id)

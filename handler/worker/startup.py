@@ -13,6 +13,7 @@ from ..archive.read import archive_settings, is_archive, open_archive
 from ..errors import MarulaError, UsageError
 from ..logs import adopt_library_logs, configure_logging
 from ..runtime import Runtime
+from ..runtime.hooks import Hooks
 from ..settings import Settings, load_settings, variables_of
 from ..storage.progress import abridge
 from ..storage.selection import MODEL_CONFIGS
@@ -45,13 +46,13 @@ class Link:
         with contextlib.suppress(OSError):
             os.chdir(brief["folder"])
 
-    def load(self, archive: Path | None = None) -> Service:
+    def load(self, archive: Path | None = None, hooks: Hooks | None = None) -> Service:
         """Load the model and say so, or say why not and exit."""
         try:
             settings = load_settings(self.flags)
             configure_logging(settings)
             adopt_library_logs(settings)
-            service = load_service(self.flags, archive if self.flags is None else None)
+            service = load_service(self.flags, archive if self.flags is None else None, hooks=hooks)
         except Exception as error:
             expected = isinstance(error, MarulaError)
             log.log(logging.DEBUG if expected else logging.ERROR, "The load failed", exc_info=True)
@@ -63,20 +64,31 @@ class Link:
 
 
 def load_service(
-    flags: Mapping[str, Any] | None = None, archive: Path | None = None, gpu_id: int | None = None
+    flags: Mapping[str, Any] | None = None,
+    archive: Path | None = None,
+    gpu_id: int | None = None,
+    hooks: Hooks | None = None,
 ) -> Service:
     """`archive` is the folder that TorchServe unpacked, where that is what is served."""
     sys.setswitchinterval(_SWITCH_SECONDS)
+    settings, name = served_settings(flags, archive)
+    return Service(Runtime(settings, gpu_id, name), hooks)
+
+
+def served_settings(
+    flags: Mapping[str, Any] | None, archive: Path | None = None, environ: Mapping[str, str] = os.environ
+) -> tuple[Settings, str | None]:
+    """The settings with those of their archive, if the model is one, and then also the archive's name."""
     packed = archive_settings(archive) if archive else None
-    settings = load_settings(flags, packed)
+    settings = load_settings(flags, packed, environ)
     location = None if packed else archive_location(settings)
     if location is None:
-        return Service(Runtime(settings, gpu_id))
+        return settings, None
     packed = archive_settings(open_archive(location, settings.fetcher()))
     # An archive with no model takes it from the first variable that does not point at the archive.
-    pointers = [name for name in variables_of("model") if os.environ.get(name, "").strip() == settings.model]
-    environ = {name: value for name, value in os.environ.items() if name not in pointers}
-    return Service(Runtime(load_settings(flags, packed, environ), gpu_id, location if packed else None))
+    pointers = [name for name in variables_of("model") if environ.get(name, "").strip() == settings.model]
+    environ = {name: value for name, value in environ.items() if name not in pointers}
+    return load_settings(flags, packed, environ), location if packed.keys() - {"hooks"} else None
 
 
 def archive_location(settings: Settings) -> str | None:

@@ -16,7 +16,6 @@ from marula.protocols.body import read_body
 from marula.protocols.garden import GARDEN_ROUTE, Garden
 from marula.runtime import Runtime
 from marula.settings import Settings
-from marula.worker import reply as reply_module
 from marula.worker import service as service_module
 from marula.worker.frames import ABORT, Unpacker, WorkerRequest, pack
 from marula.worker.service import Service
@@ -113,7 +112,7 @@ def test_a_body_as_windows_saves_it_gives_the_same_answer(service, expected, enc
 
 
 def test_a_reply_over_the_limit_is_refused_and_its_work_stops(service, runtime, monkeypatch):
-    monkeypatch.setattr(reply_module, "MAX_REPLY_BYTES", 150)
+    monkeypatch.setattr(limits, "MAX_REPLY_BYTES", 150)
     status, reply = ask(service, {"instances": ["a"] * 200, "parameters": GREEDY})
     assert (status, runtime.busy) == (413, False)
     assert "the reply is over the limit" in reply["error"]["message"]

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from marula.text.truncation import encode_truncated
-from tests import tiny_classifiers
+from tests import tiny, tiny_classifiers
 
 TOKENIZERS = [tiny_classifiers._tokenizer(name) for name in ("bert", "llama")]
 TEXTS = st.lists(st.sampled_from(["tree", " fruit", "é", "</s>", "x"]), max_size=14).map("".join)
@@ -14,3 +14,16 @@ def test_it_cuts_as_the_tokenizer_does(tokenizer, text, pair, limit, from_left):
     tokenizer.truncation_side = "left" if from_left else "right"
     expected = dict(tokenizer(text, pair, truncation=True, max_length=limit, return_attention_mask=False))
     assert encode_truncated(tokenizer, text, pair, limit) == expected
+
+
+def test_only_the_kept_end_of_a_long_text_is_tokenized(monkeypatch):
+    tokenizer, text, sizes = tiny.tokenizer(), tiny.TEXT * 100, []
+    call = type(tokenizer).__call__
+    for tokenizer.truncation_side in ("right", "left"):
+        expected = tokenizer(text, truncation=True, max_length=20)["input_ids"]
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                type(tokenizer), "__call__", lambda *a, **k: sizes.append(len(a[1])) or call(*a, **k)
+            )
+            assert encode_truncated(tokenizer, text, None, 20)["input_ids"] == expected
+    assert max(sizes) < 1000

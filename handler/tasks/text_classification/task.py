@@ -51,7 +51,7 @@ class _Variant:
 
 class TextClassification(Task):
     options = ClassificationOptions
-    prepare_threads = "one"
+    prepare_threads = "many"
     warm_up_instance: ClassVar[Json] = {"prompt": "Hello", "truncate": True}
 
     def __init__(self, spec: ModelSpec) -> None:
