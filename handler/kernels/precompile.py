@@ -5,6 +5,9 @@ import torch
 
 from .cpu import operations, recurrent, sampling
 from .cpu.matrix import PanelMatrix
+from .experts import PackedExperts
+from .formats import Weights
+from .gating import Gate
 from .interface import LORA_ENTRY, AttentionBatch, AttentionLayer
 from .recurrent import ConvLayer, DeltaRuleLayer, StateBatch
 from .sampling import ROW_OPTIONS
@@ -19,6 +22,12 @@ def precompile() -> None:
     PanelMatrix.of_floats(weight.bfloat16(), None, bfloat16_inputs=True)(x)
     PanelMatrix.of_int8(weight, None)(x)
     PanelMatrix.of_int4(weight.gt(0).byte(), torch.ones(32, 1), torch.ones(32, 1), 96, None)(x)
+    fp4 = Weights("fp4", weight.gt(0).byte(), torch.ones(32, 1), None, 96)
+    for small_floats in (Weights.quantized(weight, None, "fp8"), fp4):
+        if matrix := PanelMatrix.of(small_floats, torch.float32):
+            matrix(x)
+    gate_up, down = Weights("float", weight), Weights("float", weight[:16].T.contiguous())
+    PackedExperts(gate_up, down, Gate(1.0, 0.0), 1, torch.float32)(x, x[:, :1].long() - 1, x[:, :1])
 
     operations.fused_add_rms_norm(x, None, x[0], 1e-6)
     operations.act_and_mul(x, "silu")

@@ -58,6 +58,7 @@ def _store_and_attend(
     rope: Rope | None,
 ) -> None:
     """Rows hold `heads` queries. The casts keep Numba from compiling another kernel for an int or a bool."""
+    qkv = qkv.float()
     count, width = qkv.shape
     cos_sin, pairs, interleaved, query_norm, key_norm, eps = 0, 0, 0, 0, 0, 0.0
     if rope is not None:
