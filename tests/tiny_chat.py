@@ -1,44 +1,49 @@
-"""Small chat templates in each family's format, and a tiny model that has learnt one conversation by heart."""
+"""Small chat templates in each family's format, and a tiny model that knows one conversation by heart."""
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
 
-MARKERS = """<|im_start|> <|im_end|> [INST] [/INST] [TOOL_CALLS] [ARGS] [THINK] [/THINK] <|eot_id|> <|turn> <turn|>
-<|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <|"|> <|start|> <|end|> <|channel|> <|message|>
-<|constrain|> <|call|> <|return|> <|tool_call_start|> <|tool_call_end|> <|observation|>""".split()
+_MARKERS = """<|im_start|> <|im_end|> [INST] [/INST] [TOOL_CALLS] [ARGS] [THINK] [/THINK] <|eot_id|> <|turn>
+<turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <|"|> <|start|> <|end|> <|channel|>
+<|message|> <|constrain|> <|call|> <|return|> <|tool_call_start|> <|tool_call_end|> <|eom|>"""
 # Qwen's tokenizers have these as added tokens that are not special.
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 
-def _template(call, start="<|im_start|>assistant\n", end="<|im_end|>", think=("", ""), calls=("", "", "")):
+def _template(
+    call, start="<|im_start|>assistant\n", end="<|im_end|>", think=("", ""), calls=("", "", ""), header=""
+):
     """`call` writes the function `f`, and `calls` stands before, between and after the calls of a turn."""
+    before, separator, after = calls
+    thought = "{% if m.reasoning_content %}" + "{{ m.reasoning_content }}".join(think) + "{% endif %}"
+    return "".join(
+        [
+            "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}",
+            "{% for m in messages %}{% if m.role != 'assistant' %}{{ m.role }}: {{ m.content }};{% else %}",
+            start,
+            thought if think[0] else "",
+            "{% if m.content %}" + header + "{{ m.content }}{% endif %}",
+            "{% if m.tool_calls %}" + before + "{% for c in m.tool_calls %}{% set f = c.function %}" + call,
+            "{{ '' if loop.last else '" + separator + "' }}{% endfor %}" + after + "{% endif %}",
+            end + "{% endif %}{% endfor %}",
+            "{% if add_generation_prompt %}" + start + "{% endif %}",
+        ]
+    )
+
+
+def _each(before, after):
     return (
-        "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
-        "{% for m in messages %}{% if m.role != 'assistant' %}{{ m.role }}: {{ m.content }};{% else %}"
-        + start
-        + (think[0] and "{% if m.reasoning_content %}%s{{ m.reasoning_content }}%s{% endif %}")
-        .replace("%s", think[0], 1)
-        .replace("%s", think[1], 1)
-        + "{{ m.content }}{% if m.tool_calls %}"
-        + calls[0]
-        + "{% for c in m.tool_calls %}{% set f = c.function %}"
-        + call
-        + "{% if not loop.last %}{{ '"
-        + calls[1]
-        + "' }}{% endif %}{% endfor %}"
-        + calls[2]
-        + "{% endif %}"
-        + end
-        + "{% endif %}{% endfor %}{% if add_generation_prompt %}"
-        + start
-        + "{% endif %}"
+        "{% for k, v in f.arguments.items() %}"
+        + before
+        + "{{ v if v is string else v | tojson }}"
+        + after
+        + "{% endfor %}"
     )
 
 
 _JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
-_BARE = "{{ v if v is string else v | tojson }}"
 _THINK = ("<think>\n", "\n</think>\n\n")
 _GEMMA_VALUE = (
     '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
@@ -56,8 +61,9 @@ TEMPLATES = {
         think=_THINK,
     ),
     "GLM": _template(
-        "<tool_call>{{ f.name }}{% for k, v in f.arguments.items() %}<arg_key>{{ k }}</arg_key>"
-        f"<arg_value>{_BARE}</arg_value>{{% endfor %}}</tool_call>",
+        "<tool_call>{{ f.name }}"
+        + _each("<arg_key>{{ k }}</arg_key><arg_value>", "</arg_value>")
+        + "</tool_call>",
         think=_THINK,
     ),
     "Mistral": _template(
@@ -82,14 +88,33 @@ TEMPLATES = {
         "<|start|>assistant",
         "{{ '<|call|>' if m.tool_calls else '<|return|>' }}",
         ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
-    ).replace(
-        "{{ m.content }}{% if", "{% if m.content %}<|channel|>final<|message|>{% endif %}{{ m.content }}{% if"
+        header="<|channel|>final<|message|>",
     ),
     "Llama 3": _template(_ONE_CALL + _JSON.replace('"arguments"', '"parameters"'), end="<|eot_id|>"),
     "LFM2": _template(
         "{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}={{ v | tojson }}"
         "{{ '' if loop.last else ', ' }}{% endfor %})",
         calls=("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+    ),
+    "DeepSeek's DSML": _template(
+        '<@invoke name="{{ f.name }}">\n'
+        + _each('<@parameter name="{{ k }}" string="?">', "</@parameter>\n")
+        + "</@invoke>",
+        calls=("<@calls>\n", "\\n", "\n</@calls>"),
+    ).replace("@", "\uff5cDSML\uff5c "),
+    "Muse": _template(
+        ' to={{ f.name }}<|message|><atem:function_calls>\n<atem:invoke name="{{ f.name }}">\n'
+        + _each('<atem:parameter name="{{ k }}">', "</atem:parameter>\n")
+        + "</atem:invoke>\n</atem:function_calls>",
+        "<|start|>assistant",
+        think=(" to=self<|message|>", "<|eom|><|start|>assistant"),
+        calls=("", "<|eom|><|start|>assistant", ""),
+        header=" to=user<|message|>",
+    ),
+    "MiniCPM": _template(
+        '<function name="{{ f.name }}">'
+        + _each('<param name="{{ k }}"><![CDATA[', "]]></param>")
+        + "</function>"
     ),
 }
 
@@ -98,7 +123,7 @@ def tokenizer(template, markers=True):
     """Without `markers`, the template's markers are spelled out in ordinary tokens."""
     made = tiny.tokenizer()
     if markers:
-        made.add_tokens(MARKERS, special_tokens=True)
+        made.add_tokens(_MARKERS.split(), special_tokens=True)
         made.add_tokens(TAGS)
     made.chat_template = template
     return made

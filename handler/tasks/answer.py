@@ -55,7 +55,7 @@ class Answer:
         self._text.append(text)
         if scores is not None:
             logprobs = self._prompt_logprobs["prompt_logprobs"] = Logprobs.of(self._tokenizer)
-            for token, scored in zip(tokens, [SampledToken(tokens[0]), *scores], strict=False):
+            for token, scored in zip(tokens, [SampledToken(tokens[0]), *scores], strict=True):
                 logprobs.append(token, math.nan if scored.logprob is None else scored.logprob, scored.top)
 
     def extend(self, job: Job, choices: Iterable[SampledToken]) -> Event | None:

@@ -105,7 +105,7 @@ class TextGeneration(Task):
         if options.echo:
             echo = options.prompt if isinstance(options.prompt, str) else tokenizer.decode(tokens)
             if options.logprobs is not None:
-                raise BadRequest("the prompt's tokens cannot be scored", "echo")
+                sequence.prompt_logprobs = []
         return _Work(sequence, answer, echo, options.usage_details)
 
     def _max_tokens(self, options: TextGenerationOptions, defaults: GenerationDefaults, prompt: int) -> int:
@@ -148,11 +148,11 @@ class TextGeneration(Task):
             work: _Work = job.work
             answer, before = work.answer, work.answer.completion_tokens
             if work.echo is not None and choices:
-                answer.echo(work.echo, sequence.tokens[: sequence.prompt_length], None)
+                answer.echo(work.echo, sequence.tokens[: sequence.prompt_length], sequence.prompt_logprobs)
                 work.echo = None
             if event := answer.extend(job, choices):
                 if event.result and work.usage_details:
-                    event.result["cached_tokens"] = getattr(sequence, "cached_tokens", 0)
+                    event.result["cached_tokens"] = sequence.cached_tokens
                     event.result["reasoning_tokens"] = answer.reasoning_tokens()
                 events.append(event)
             self._completion_tokens += answer.completion_tokens - before

@@ -32,7 +32,8 @@ class ChatFormat:
     def reasoning(self) -> ReasoningFormat | None:
         source = self._template.source
         in_template = [each for each in REASONING_FORMATS if each.sign in source or each.opening in source]
-        in_vocabulary = [each for each in REASONING_FORMATS if each.sign in self.added_tokens]
+        # A fine-tune may have learnt to think with its base's tokens, under a template that knows none.
+        in_vocabulary = [each for each in REASONING_FORMATS if each.closing in self.added_tokens]
         return next(iter(in_template + in_vocabulary), None)
 
     @cached_property

@@ -17,7 +17,7 @@ NAME = "\0"
 class ReasoningFormat:
     opening: str
     closing: str
-    # A chat template or a vocabulary that holds this text belongs to the format.
+    # A chat template that holds this text belongs to the format.
     sign: str
     # The patterns that the parser looks for. An answer may speak of the opening, so only its start counts.
     open_pattern: str
@@ -58,7 +58,7 @@ class ToolFormat:
 
 _HARMONY_TURN = r"(?:\A|<\|start\|>assistant)"
 _HARMONY_TYPE = r" ?(?:<\|constrain\|>)? ?\w*<\|message\|>"
-_HARMONY_TOOL = r" ?to=functions\.(?P<name>[^\s<]+)"
+_HARMONY_TOOL = r"\s*to=functions\.(?P<name>[^\s<]+)"
 _COMMENTARY = r"<\|channel\|>(?:commentary|analysis)"
 
 REASONING_FORMATS = (
@@ -67,9 +67,18 @@ REASONING_FORMATS = (
         "<|end|><|start|>assistant",
         "<|channel|>",
         r"(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>",
-        r"<\|end\|>(?:<\|start\|>assistant(?=<\|channel\|>final))?",
+        r"<\|end\|>",
         "<|channel|>final<|message|>",
         rf"(?:<\|start\|>assistant)?<\|channel\|>(?:final|commentary){_HARMONY_TYPE}|<\|end\|>",
+    ),
+    ReasoningFormat(
+        " to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        "to=self",
+        rf"{_HARMONY_TURN} to=self<\|message\|>",
+        r"<\|eom\|>",
+        " to=user<|message|>",
+        rf"{_HARMONY_TURN}(?: to=user)?<\|message\|>|<\|eom\|>",
     ),
     ReasoningFormat(
         "<|channel>thought\n", "<channel|>", "<channel|>", r"\A\s*<\|channel>thought\n?", r"<channel\|>"
@@ -84,6 +93,7 @@ _LISTED = {
     "transform": {"function": {"name": "{name}", "arguments": "{arguments}"}},
     "transform_each": True,
 }
+_DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE} ?"
 _JSON_OPENING = f'{{"name": "{NAME}", "arguments": '
 
 
@@ -175,8 +185,8 @@ TOOL_FORMATS = (
     ToolFormat(
         "Llama 3",
         {
-            "open_pattern": r'(?:<\|python_tag\|>)?\{\s*(?:"type": ?"function",\s*)?'
-            r'"name": ?"(?P<name>[\w.-]+)",\s*"parameters":',
+            "open_pattern": r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?'
+            r'"name":\s*"(?P<name>[\w.-]+)",\s*"parameters":',
             "close_pattern": r"\}\s*\Z",
             "content": "json",
         }
@@ -192,6 +202,34 @@ TOOL_FORMATS = (
             "content": "python-call-list",
         }
         | _LISTED,
+        None,
+    ),
+    ToolFormat(
+        "DeepSeek's DSML",
+        _tagged(
+            rf'(?:<{_DSML}\w*calls>\s*)?<{_DSML}invoke name="(?P<name>[^"]+)">',
+            rf"</{_DSML}invoke>\s*(?:</{_DSML}\w*calls>|(?=<{_DSML}invoke)|\Z)",
+            rf'<{_DSML}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{_DSML}parameter>',
+        ),
+        None,
+    ),
+    ToolFormat(
+        "Muse",
+        _tagged(
+            rf"{_HARMONY_TURN} to=[\w.-]+<\|message\|><atem:function_calls>"
+            r'\s*<atem:invoke name="(?P<name>[^"]+)">',
+            r"</atem:invoke>\s*</atem:function_calls>",
+            r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>',
+        ),
+        None,
+    ),
+    ToolFormat(
+        "MiniCPM",
+        _tagged(
+            r'<function name="(?P<name>[^"]+)">',
+            "</function>",
+            r'<param name="(?P<key>[^"]+)">(?:<!\[CDATA\[(?P<value>.*?)\]\]>|(?P<value>.*?))</param>',
+        ),
         None,
     ),
 )

@@ -113,7 +113,7 @@ def test_an_adapter_calls_in_the_format_of_its_own_template(server):
     # It has learnt nothing, so it is kept from thinking without end.
     think = tiny_chat.tokenizer("").convert_tokens_to_ids("<think>")
     instance |= {"parallel_tool_calls": False, "logit_bias": {think: -100}, "logprobs": 0}
-    [prediction] = server.post(json.dumps({"instances": [instance]}).encode()).json()["predictions"]
+    [prediction] = server.predict([instance])
     assert "<parameter=city>" in "".join(entry["token"] for entry in prediction["logprobs"])
     assert json.loads(prediction["tool_calls"][0]["function"]["arguments"])["city"] in TEMPERATURES
 

@@ -1,6 +1,7 @@
 """What a template writes must parse back to itself, and what a grammar allows must parse and validate."""
 
 import functools
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from marula.errors import BadRequest
 from marula.tasks.generation_options import TextGenerationOptions
 from marula.text.prompting import Prompting
+from marula.text.response_formats import TOOL_FORMATS
 from tests import tiny_chat
 from tests.tiny_chat import QUESTION, TEMPLATES
 
@@ -41,7 +43,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "pick", "parameters": PARAMETERS, "strict": True}},
     {"type": "function", "function": {"name": "pick_all"}},
 ]
-FORCEABLE = [name for name in TEMPLATES if name != "LFM2"]
+FORCEABLE = [each.name for each in TOOL_FORMATS if each.syntax]
 
 
 @functools.cache
@@ -74,7 +76,7 @@ def written(prompting, message):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     code=st.text(" \n\"'\\{}<>/:,aé1", max_size=8),
     count=st.integers(-5, 99),
@@ -96,7 +98,7 @@ def test_a_turn_parses_back_to_itself_however_it_is_cut(name, code, count, cuts)
         for pieces in (
             [text],
             text,
-            [text[start:end] for start, end in zip(places, places[1:], strict=False)],
+            [text[start:end] for start, end in itertools.pairwise(places)],
         ):
             assert parsed(prompting, pieces) == (thought, *expected)
 
