@@ -13,6 +13,7 @@ from yarl import URL
 from ..bench.figures import Figures, print_table, summarize
 from ..bench.load import send_load
 from ..bench.traffic import Traffic
+from ..descriptions import TEXT_GENERATION
 from ..errors import MarulaError, UsageError, import_extra
 from ..messages import Json
 from ..protocols.routes import INFO_ROUTE, NATIVE_ROUTE, PREDICT_ROUTE
@@ -62,7 +63,9 @@ def command(
     key = os.environ.get("MARULA_API_KEY", "").strip()
     headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    served = {"task": task or "text-generation"} if task or openai else _ask_what_is_served(address, headers)
+    served = (
+        {"task": task or TEXT_GENERATION.name} if task or openai else _ask_what_is_served(address, headers)
+    )
     if address.path == "/":
         # Replies in Model Garden's dialect do not count their tokens.
         route = NATIVE_ROUTE if served.get("dialect") == "garden" else PREDICT_ROUTE

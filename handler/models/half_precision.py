@@ -13,8 +13,8 @@ from safetensors import safe_open
 
 from ..kernels.linear import PackedLinear
 from ..storage import FolderSource
+from ..weights.formats import stored_tensors
 from ..weights.header import Tensor
-from ..weights.sets import read_headers, tensors_of, weight_sets
 from .spec import ModelSpec
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -66,8 +66,4 @@ def widen(model: Any, spec: ModelSpec) -> None:
 
 
 def _stored_floats(spec: ModelSpec) -> list[Tensor]:
-    """Nothing for pickled weights, which have no header."""
-    source = FolderSource(spec.folder)
-    sets = [each for each in weight_sets(source) if each.is_whole_model and not each.pickled]
-    tensors = [tensor for each in sets for tensor in tensors_of(read_headers(source, each))]
-    return [tensor for tensor in tensors if "F" in tensor.dtype]
+    return [tensor for tensor in stored_tensors(FolderSource(spec.folder)) if "F" in tensor.dtype]

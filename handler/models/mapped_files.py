@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from ..kernels.memory import release_mapped_pages
 
+_PIECE = 2**22
+
 
 class MappedFiles:
     def __init__(self) -> None:
@@ -35,15 +37,24 @@ class MappedFiles:
                 # Tied weights stay one tensor.
                 place = (mapped.data_ptr(), mapped.dtype, mapped.shape, mapped.stride())
                 if place not in copies:
-                    copies[place] = mapped.clone()
-                    if mapped.is_contiguous():
-                        release_mapped_pages(mapped)
+                    copies[place] = _copy(mapped)
                 tensor.data = copies[place]
         # A view keeps the tensor that it was made from alive, and that would keep the file mapped.
         for base in (tensor._base for tensor in tensors):
             if base is not None and base.untyped_storage().data_ptr() in self._storages:
                 base.data = base.new_empty(0)
         self._storages.clear()
+
+
+def _copy(mapped: Tensor) -> Tensor:
+    """Piece by piece, so that a large embedding is never in memory twice."""
+    if not mapped.is_contiguous():
+        return mapped.clone()
+    copy = torch.empty_like(mapped)
+    for target, piece in zip(*(each.view(-1).split(_PIECE) for each in (copy, mapped)), strict=True):
+        target.copy_(piece)
+        release_mapped_pages(piece)
+    return copy
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:

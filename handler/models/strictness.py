@@ -18,14 +18,14 @@ _NAMES_SHOWN = 8
 _OLD_BUFFER = re.compile(
     r"(^|\.)(position_ids|token_type_ids|inv_freq|(cos|sin)_cached|masked_bias|causal_mask|_float_tensor"
     r"|num_batches_tracked|_extra_state|version|embed_positions\.weights?|(attn|attention)\.bias"
-    r"|position_embeddings\.weight|EncDecAttention\.relative_attention_bias\.weight)$"
+    r"|\w+_embeddings\._weight|EncDecAttention\.relative_attention_bias\.weight)$"
 )
 # These scale a quantized KV cache. Marula's keeps the model's own precision.
-_KV_SCALE = re.compile(r"\.(k|v|kv)_scale$")
+_KV_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")
 _NUMBERED = re.compile(r"(.+?)\.(\d+)\.")
 
 
-def lacking_tensors(report: dict[str, Any], folder: Path, may_lack: Collection[str]) -> list[str]:
+def lacking_tensors(report: dict[str, Any], folder: Path | str, may_lack: Collection[str]) -> list[str]:
     """Those of the modules in `may_lack` that are absent or have another shape. Any other is refused."""
 
     def needed(name: str) -> bool:
@@ -42,7 +42,7 @@ def lacking_tensors(report: dict[str, Any], folder: Path, may_lack: Collection[s
     return sorted([*report["missing_keys"], *(name for name, *_ in mismatched)])
 
 
-def refuse_unread(unread: Collection[str], model: Any, folder: Path) -> None:
+def refuse_unread(unread: Collection[str], model: Any, folder: Path | str) -> None:
     """A whole head that the model has no place for is harmless. Anything inside its layers is not."""
     modules = dict(model.named_modules(remove_duplicate=False))
     if vital := sorted(name for name in unread if _matters(name, modules, model)):
@@ -61,6 +61,9 @@ def _matters(name: str, modules: dict[str, Any], model: Any) -> bool:
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     for spelling in (name, name.removeprefix(prefix), prefix + name):
         owner = spelling.rpartition(".")[0]
+        # AutoGPTQ saved a bias of zeros for each layer that has none.
+        if name.endswith(".bias") and hasattr(modules.get(owner), "qweight"):
+            return False
         if (layer := _NUMBERED.match(spelling)) and layer[1] in modules:
             return not _predicts_further_tokens(int(layer[2]), modules[layer[1]], model.config)
         # Beside a layer's weight lie its scale, its bias or an unmerged adapter.

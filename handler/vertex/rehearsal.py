@@ -10,9 +10,9 @@ import transformers
 from ..adapters.bank import AdapterBank
 from ..adapters.config import adapter_to_merge
 from ..descriptions import SEQ2SEQ, describe
-from ..errors import MarulaError, UsageError
+from ..errors import MarulaError
 from ..messages import Json
-from ..models.classes import model_class
+from ..models.dry_run import dry_run
 from ..models.files import load_config
 from ..quantization.base import choose_mode, stored_config
 from ..settings import DEFAULT_ADAPTER, Settings
@@ -36,18 +36,18 @@ def rehearse(settings: Settings, task: str, model: Source) -> Json:
                 Path(folder, name).write_bytes(model.read(name))
         spec = ModelSpec(Path(folder), settings, torch.device("cpu"), torch.float32, adapters)
         try:
-            return _check(spec, task)
+            return _check(spec, task, model)
         except MarulaError as error:
             raise type(error)(str(error).replace(folder, model.uri)) from error
 
 
-def _check(spec: ModelSpec, task: str) -> Json:
+def _check(spec: ModelSpec, task: str, model: Source) -> Json:
     config = load_config(spec)
     choose_mode(spec.settings.quantization, stored_config(config), spec.dtype)
     tokenizer = load_tokenizer(spec.folder, spec)
     if default := spec.adapters.get(DEFAULT_ADAPTER):
         tokenizer = adapter_tokenizer(default, tokenizer, spec)
-    hollow = _hollow_model(config, task, spec.folder)
+    hollow = _hollow_model(dry_run(describe(task), config, model), config)
     if not adapter_to_merge(spec.settings, spec.adapters):
         for name, folder in spec.adapters.items():
             AdapterBank(hollow).load(name, folder)
@@ -55,15 +55,10 @@ def _check(spec: ModelSpec, task: str) -> Json:
     return {"target_lang": languages[0]} if languages else {}
 
 
-def _hollow_model(config: Any, task: str, folder: Path) -> Any:
+def _hollow_model(auto_class: Any, config: Any) -> Any:
     """Each tensor is a view of one number: it takes no memory, yet unlike a meta tensor it can be read."""
-    try:
-        with torch.device("meta"):
-            model = model_class(describe(task), config).from_config(config, dtype=torch.float32)
-    except ValueError:
-        raise UsageError(
-            f"{folder} is a {config.model_type} model, which cannot do {task}; leave --task out"
-        ) from None
+    with torch.device("meta"):
+        model = auto_class.from_config(config, dtype=torch.float32)
     for module in model.modules():
         for tensors in (module._parameters, module._buffers):
             for name, tensor in tensors.items():

@@ -7,6 +7,7 @@ from ..errors import ModelError
 from ..storage import Source, remedies, selection
 from ..storage.progress import abridge
 from .configs import ADAPTER_CONFIG, CONFIG, Config, source_config, stored_quantization
+from .header import Tensor
 from .sets import read_headers, tensors_of, weight_sets
 
 # torch.compile puts this into the name of each tensor of the module that it wraps.
@@ -42,9 +43,13 @@ def require_whole_model(source: Source, config: Config) -> None:
 
 
 def stored_tensor_names(source: Source, folder: str = "") -> list[str]:
+    return [tensor.name for tensor in stored_tensors(source, folder)]
+
+
+def stored_tensors(source: Source, folder: str = "") -> list[Tensor]:
     """Those of the model in `folder`. There are none for pickled weights, which have no header."""
     return [
-        tensor.name
+        tensor
         for each in weight_sets(source)
         if each.folder == folder and not each.pickled and "adapter_model" not in each.name
         for tensor in tensors_of(read_headers(source, each))

@@ -59,6 +59,12 @@ def test_a_harmless_one_is_left(name, config, tiny_llama, tmp_path):
     assert torch.equal(load(copy)(IDS).logits, tiny.reference_model(tiny_llama)(IDS).logits)
 
 
+def test_autogptqs_biases_of_zeros_are_harmless(tmp_path):
+    zeros = {f"{UP}.bias": torch.zeros(128)}
+    copy = changed_copy(FIXTURES / "gptq", tmp_path / "copy", tensors=lambda tensors: tensors.update(zeros))
+    assert torch.equal(load(copy)(IDS).logits, load(FIXTURES / "gptq")(IDS).logits)
+
+
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "electra", "modernbert", "gpt2"])
 def test_a_pretraining_head_may_lie_under_a_classifier(model_type, tmp_path):
     config = transformers.AutoConfig.from_pretrained(tiny_classifiers.classifier(tmp_path, model_type))

@@ -123,6 +123,23 @@ def test_every_command_gives_the_same_refusal(name, tiny_llama, tmp_path, capsys
         assert str(served.value) in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors: tensors.pop("model.norm.weight"), "lacks these tensors"),
+        (lambda tensors: tensors.update({"lm_head.weight": torch.ones(9, 64)}), "has the shape"),
+        (lambda tensors: tensors.update({"model.norm.bias": torch.ones(64)}), "would leave unread"),
+    ],
+)
+def test_deploy_holds_the_headers_against_the_model(change, cause, tiny_llama, tmp_path):
+    settings = Settings(model=str(changed_copy(tiny_llama, tmp_path / "model", tensors=change)))
+    with pytest.raises(ModelError, match=cause) as served:
+        Runtime(settings)
+    with pytest.raises(ModelError) as deployed:
+        read_bundle(settings)
+    assert str(deployed.value) == str(served.value)
+
+
 def test_a_remote_model_is_refused_before_it_is_fetched(tiny_llama, tmp_path, monkeypatch, capsys):
     float8(tiny_llama, tmp_path / "model")
     monkeypatch.setenv("MARULA_CACHE_DIR", str(tmp_path / "cache"))

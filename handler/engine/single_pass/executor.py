@@ -10,12 +10,15 @@ from torch import Tensor
 from ...adapters.bank import AdapterBank
 from ...errors import MarulaError
 from ...failures import explain
+from ...messages import Json
+from ...models.check import Unsupported, first_working, require_same
 from .inputs import Readout, Text
 from .padded import PaddedModel
 from .unpadded import UnpaddedModel
 
 log = logging.getLogger(__name__)
 Key = TypeVar("Key", bound=Hashable)
+Batched = Callable[[Sequence[Text]], list[Tensor]]
 
 # Enough to fill the GEMMs, and few enough that answers leave as they are ready.
 _MAX_BATCHED_TOKENS = {"cpu": 512, "mps": 4096, "cuda": 16384}
@@ -37,18 +40,29 @@ class SinglePassExecutor(Generic[Key]):
         self._waiting: dict[Key, Text] = {}
         self.padded = PaddedModel(model, bank, readout)
         self.padded.config.use_cache = False
-        self._tolerance = 1e-3 if model.dtype == torch.float32 and not quantization else 5e-2
+        self._exact = model.dtype == torch.float32 and not quantization
         # LongRoPE switches on for a whole batch, once one text is past this length.
         rope = getattr(self.padded.config, "rope_parameters", None) or {}
         self._rope_switch = rope.get("original_max_position_embeddings", 0)
 
-        self.unpadded: UnpaddedModel | None = None
+        reasons: list[str] = []
         with torch.inference_mode():
             alone = [self.padded([text])[0] for text in samples]
-            self._pads = not _fault(lambda: self._agree(self.padded(samples), alone))
-            fault = _fault(lambda: self._try_unpadded(samples, alone))
+            self._pads = bool(first_working([lambda: self._checked(self.padded, samples, alone)], []))
+            self.unpadded = first_working([lambda: self._checked_unpadded(samples, alone)], reasons)
         self.batching = "packed" if self.unpadded else "padded" if self._pads else "equal-length"
-        log.info("Running %s batches%s", self.batching, f": without padding, {fault}" if fault else "")
+        self._reason = next(iter(reasons), None)
+        if self._reason:
+            log.warning(
+                "Running %s batches, which are slower. Without padding, %s", self.batching, self._reason
+            )
+
+    def describe(self) -> Json:
+        engine = {"path": "single-pass", "cuda_graphs": False, "reason": self._reason}
+        return {"batching": self.batching, "engine": engine}
+
+    def stats(self) -> dict[str, float]:
+        return {"engine_fallback": int(self._reason is not None)}
 
     def add(self, key: Key, text: Text) -> None:
         self._waiting[key] = text
@@ -102,36 +116,33 @@ class SinglePassExecutor(Generic[Key]):
         shape = text.type_ids is None, len(text) > self._rope_switch
         return shape if self._needs_no_padding(text) else (shape, text.adapter, self._pads or len(text))
 
-    def _try_unpadded(self, samples: Sequence[Text], alone: list[Tensor]) -> None:
+    def _checked(self, model: Batched, samples: Sequence[Text], alone: list[Tensor]) -> Batched:
+        # As one row, because a lone logit may be near zero.
+        require_same(torch.cat(model(samples)).flatten(), torch.cat(alone).flatten(), self._exact)
+        return model
+
+    def _checked_unpadded(self, samples: Sequence[Text], alone: list[Tensor]) -> UnpaddedModel:
         if self.padded.config._attn_implementation != "sdpa":
-            raise _Unsuited("its attention would be lost, as it is not the standard one")
+            raise Unsupported("its attention would be lost, as it is not the standard one")
         unpadded, states = UnpaddedModel(self.padded), []
+        if not self.padded.readout.per_token:
+            self._require_one_pooled_token(unpadded, samples[0], alone[0])
         # A view shares its original's hooks.
         with unpadded.last_layer.register_forward_pre_hook(lambda _, args: states.append(args[0][0])):
             for text in samples:
                 self.padded([text])
-            outputs = unpadded(samples)
+            self._checked(unpadded, samples, alone)
         # The outputs of a head that only an adapter supplies are random, and could hide a difference.
-        self._agree(states[-1:], states[:-1])
-        self._agree(outputs, alone)
-        self.unpadded = unpadded
+        require_same(states[-1].flatten(), torch.cat(states[:-1]).flatten(), self._exact)
+        return unpadded
 
-    def _agree(self, actual: list[Tensor], expected: list[Tensor]) -> None:
-        found, wanted = torch.cat(actual).float(), torch.cat(expected).float()
-        if found.shape != wanted.shape or not (found - wanted).norm() <= self._tolerance * wanted.norm():
-            raise _Unsuited("the model answers differently")
+    def _require_one_pooled_token(self, unpadded: UnpaddedModel, text: Text, expected: Tensor) -> None:
+        """In 16 bits, the mean of all tokens could pass for one token. This is exact in any precision."""
 
+        def blank_the_others(layer: Any, args: Any, states: Tensor) -> Tensor:
+            keep = torch.arange(len(text)) == unpadded.pooled_place(text)
+            return states * keep.to(states)[:, None]
 
-class _Unsuited(Exception):
-    pass
-
-
-def _fault(check: Callable[[], None]) -> str | None:
-    try:
-        check()
-    except _Unsuited as error:
-        return str(error)
-    except Exception as error:
-        log.debug("A way of batching does not suit this model", exc_info=True)
-        return f"the model raises {type(error).__name__}"
-    return None
+        with unpadded.last_layer.register_forward_hook(blank_the_others):
+            if not torch.allclose(self.padded([text])[0], expected, rtol=1e-3, atol=1e-5):
+                raise Unsupported("it would lose the other tokens that it pools")

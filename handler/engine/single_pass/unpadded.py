@@ -57,8 +57,8 @@ class UnpaddedModel:
     def __call__(self, texts: Sequence[Text]) -> list[Tensor]:
         lengths = [self._tokens_that_count(text) for text in texts]
         inputs = self._inputs(texts, lengths)
-        ends = list(itertools.accumulate(lengths))
-        pooled = torch.tensor([end - 1 for end in ends] if self._causal else [0, *ends[:-1]])
+        starts = itertools.accumulate(lengths[:-1], initial=0)
+        pooled = torch.tensor([at + self.pooled_place(text) for at, text in zip(starts, texts, strict=True)])
         self._batch = UnpaddedBatch(lengths, self._causal, self._device, self.text_by_text, pooled)
         adapters = [text.adapter for text in texts]
         self._one_row_each = [(adapter, 1) for adapter in adapters]
@@ -72,6 +72,9 @@ class UnpaddedModel:
             with self._bank.route(self._one_row_each):
                 output = self._head(**{name: row[0, pooled, None] for name, row in inputs.items()})
         return list(self._readout.read(output).float().cpu())
+
+    def pooled_place(self, text: Text) -> int:
+        return self._tokens_that_count(text) - 1 if self._causal else 0
 
     def _run_last_layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         self._batch.pooled_only = True

@@ -79,10 +79,10 @@ class TextClassification(Task):
         self.tokens_read = 0
 
     def describe(self) -> Json:
-        return {"context_length": self.context, "batching": self.executor.batching}
+        return {"context_length": self.context} | self.executor.describe()
 
     def stats(self) -> dict[str, float]:
-        return {"prompt_tokens_total": self.tokens_read}
+        return self.executor.stats() | {"prompt_tokens_total": self.tokens_read}
 
     def prepare(self, options: ClassificationOptions) -> tuple[Text, Labels]:
         if options.adapter is None and self.lacking:

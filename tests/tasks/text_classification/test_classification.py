@@ -77,6 +77,11 @@ def test_a_batch_gives_each_texts_own_scores(name, tmp_path, monkeypatch):
     folder = classifier(tmp_path, model_type, **overrides)
     runtime, expected = start(folder), reference_scores(folder, INSTANCES)
     assert runtime.describe()["batching"] == batching
+    assert (
+        bool(runtime.describe()["engine"]["reason"])
+        == runtime.stats()["engine_fallback"]
+        == (batching != "packed")
+    )
     if name != "bart":
         # The retry of single texts would hide a batch that fails.
         run, seen = runtime.task.executor._run, []
@@ -243,6 +248,13 @@ def test_lower_precisions_stay_close_and_packed(settings, bert, tmp_path):
     runtime = start(bert, adapter=str(tmp_path), **settings)
     assert runtime.describe()["batching"] == "packed"
     assert_scores(runtime.predict(INSTANCES), reference_scores(bert, INSTANCES, trained), tolerance=0.05)
+
+
+def test_mean_pooling_is_found_in_16_bits_even_where_it_changes_little(tmp_path):
+    path = classifier(tmp_path, "modernbert", classifier_pooling="mean") / "model.safetensors"
+    tensors = load_file(path)
+    save_file(tensors | {"classifier.bias": tensors["classifier.bias"] + 30}, path)
+    assert start(tmp_path, precision="bfloat16").describe()["batching"] == "padded"
 
 
 @pytest.mark.hub
