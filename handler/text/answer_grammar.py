@@ -18,7 +18,7 @@ _TEXT = "/(?s:.+)/?"
 _GEMMA_QUOTE = '<|"|>'
 # Past these, arguments are written as plain JSON, which Gemma's parser also reads.
 _GEMMA_DEPTH, _GEMMA_PROPERTIES = 4, 32
-_MOST_BYTES = 2**20
+MAX_GRAMMAR_BYTES = 2**20
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"$schema", "examples", *_DEFINITIONS}
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
@@ -71,8 +71,8 @@ class AnswerGrammar:
     def _rule(self, body: str, lazy: bool = False) -> str:
         rule = f"[lazy]: {body}" if lazy else f": {body}"
         self._size += len(rule)
-        if self._size > _MOST_BYTES:
-            raise BadRequest(f"their grammar is over the limit of {_MOST_BYTES >> 20} MiB", "tools")
+        if self._size > MAX_GRAMMAR_BYTES:
+            raise BadRequest(f"their grammar is over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB", "tools")
         return self._rules.setdefault(rule, f"r{len(self._rules)}")
 
     def _pieces(self, text: str) -> list[str]:

@@ -102,6 +102,14 @@ def test_curl_examples(words, server):
                 assert list(json.loads(prediction["text"])) == instance["json_schema"]["required"]
 
 
+def test_the_tool_loop_example(server):
+    [code], names = manual.blocks(manual.text_of("chat"), "python"), {}
+    assert ADDRESS.search(code), "it would ask another server"
+    exec(ADDRESS.sub(server.url, code), names)
+    # The tiny model's template takes no tools, so it answers at once.
+    assert names["message"].content
+
+
 def test_the_openai_examples(server):
     text, names = manual.text_of("openai"), {}
     for code in manual.blocks(text, "python"):
