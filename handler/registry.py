@@ -12,7 +12,7 @@ from .errors import UsageError
 class Registry:
     group: str
     kind: str
-    # As "module:Class", for those of Marula's own that are not entry points.
+    # Marula's own, as "module:Class".
     built_in: Mapping[str, str | None] = field(default_factory=dict)
 
     def names(self) -> list[str]:
@@ -37,4 +37,19 @@ def _is_added(entry: EntryPoint) -> bool:
     return entry.dist is not None and entry.dist.name != "marula"
 
 
-QUANTIZATION_MODES = Registry("marula.quantization", "quantization mode")
+_MODES = {
+    "4bit": "four_bit:FourBit",
+    "8bit": "eight_bit:EightBit",
+    "awq": "awq:Awq",
+    "compressed-tensors": "compressed_tensors:CompressedTensors",
+    "fp8": "fp8:Fp8",
+    "gptq": "gptq:Gptq",
+    "int8": "int8:Int8",
+    "modelopt": "modelopt:ModelOpt",
+    "mxfp4": "mxfp4:Mxfp4",
+}
+QUANTIZATION_MODES = Registry(
+    "marula.quantization",
+    "quantization mode",
+    {name: f"marula.quantization.{at}" for name, at in _MODES.items()},
+)

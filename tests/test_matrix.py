@@ -32,7 +32,8 @@ every_precision = pytest.mark.parametrize("precision", ["float32", "bfloat16", "
 every_mode = pytest.mark.parametrize("mode", [None, "8bit", "4bit", "int8", "awq", "gptq"])
 
 BITSANDBYTES = {
-    "8bit": {"load_in_8bit": True, "llm_int8_threshold": 0.0},
+    # Every input is an outlier, and so keeps its precision.
+    "8bit": {"load_in_8bit": True, "llm_int8_threshold": 1e-6},
     "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
 }
 ADAPTERS = ("base", "lora", "dora")

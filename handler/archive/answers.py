@@ -93,8 +93,7 @@ def judge(asked: Asked, mode: str | None, tolerance: float | None) -> Check:
             return Check("failed", asked.subject, f"prompt {number}: {fault}")
     labels = [label for label in (reference.served["precision"], mode) if label]
     if tolerance is None:
-        widest = max(reference.tolerances.values())
-        tolerance = max(reference.tolerances.get(label, widest) for label in labels)
+        tolerance = max(map(reference.tolerance, labels))
     drift = max(each.drift for each in comparisons)
     agreement = sum(each.agreeing for each in comparisons) / sum(each.choices for each in comparisons)
     figures = {"prompts": len(comparisons), "agreement": agreement, "drift": drift, "tolerance": tolerance}

@@ -13,7 +13,7 @@ from ..weights.facts import CACHED_TOKENS, Facts, read_facts
 from . import options
 
 _PRECISIONS = ("float32", "bfloat16", "float16")
-_MODES = ("int8", "8bit", "4bit")
+_MODES = ("fp8", "int8", "8bit", "4bit")
 
 
 def command(

@@ -15,7 +15,7 @@ Model = Annotated[
 Task = Annotated[str | None, typer.Option(help="Read from the model's files when unset.")]
 Precision = Annotated[str | None, typer.Option(help="auto, float32, bfloat16, float16, 8bit or 4bit.")]
 Quantization = Annotated[
-    str | None, typer.Option(help="8bit, 4bit, int8, awq or gptq. Read from the checkpoint when unset.")
+    str | None, typer.Option(help="fp8, int8, 8bit or 4bit. A quantized checkpoint selects its own mode.")
 ]
 Adapters = Annotated[
     list[str] | None,

@@ -37,6 +37,9 @@ class DeviceMatrix:
 
     @classmethod
     def of(cls, weights: Weights, dtype: torch.dtype, experts: int = 1) -> Self:
+        if weights.codes.is_cpu:
+            # They may lie in a mapped file, which may change.
+            weights = weights.with_rows(torch.clone)
         (rows, inputs), four_bits = weights.codes.shape, weights.format in ("int4", "fp4")
         scales, zeros = (t if t is None else t.T.contiguous() for t in (weights.scales, weights.zeros))
         group_size = weights.group_size if weights.group_size < inputs else 0

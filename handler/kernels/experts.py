@@ -31,17 +31,18 @@ class PackedExperts(nn.Module):
         super().__init__()
         self.num_experts = count
         self._run: Run
+        self.matrices: tuple[object, object]
         if down.codes.is_cpu:
             from .cpu.experts import run_experts
             from .cpu.matrix import PanelMatrix
 
             first, second = (PanelMatrix.of(each, dtype, count) for each in (gate_up, down))
             if first and second:
+                self.matrices = first, second
                 self._run = functools.partial(run_experts, gate_up=first, down=second, gate=gate)
                 return
-        self._run = DeviceExperts(
-            *(DeviceMatrix.of(each, dtype, count) for each in (gate_up, down)), gate=gate
-        )
+        self.matrices = matrices = DeviceMatrix.of(gate_up, dtype, count), DeviceMatrix.of(down, dtype, count)
+        self._run = DeviceExperts(*matrices, gate)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not len(hidden_states):

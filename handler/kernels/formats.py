@@ -56,6 +56,8 @@ class Weights:
         """The rows of all, in order."""
         if len({part.kind for part in parts}) > 1:
             raise ValueError("its parts are quantized in different ways")
+        if len(parts) == 1:
+            return parts[0]
         names = [name for name in ("codes", "scales", "zeros", "bias") if getattr(parts[0], name) is not None]
         return replace(parts[0], **{name: torch.cat([getattr(p, name) for p in parts]) for name in names})  # type: ignore[arg-type]
 

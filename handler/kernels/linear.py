@@ -125,23 +125,30 @@ def quantized(weights: Weights, weight_format: WeightFormat) -> Weights:
 
 @torch.no_grad()
 def pack_linears(
-    model: nn.Module, weight_format: WeightFormat = None, dtype: torch.dtype | None = None
+    model: nn.Module,
+    weight_format: WeightFormat = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
 ) -> None:
     """Swap each plain linear layer, and each mixture's experts, for a faster equal where its device has one.
 
     With `weight_format`, the weights are also rounded to 8 bits. `dtype` is the type that a CPU's layers will
-    be used in, if that is wider than their weights.
+    be used in, if that is wider than their weights. With `device`, each layer moves there as it is swapped.
     """
+
+    def convert(weights: Weights) -> Weights:
+        return quantized(weights.with_rows(lambda tensor: tensor.to(device)), weight_format)
+
     users = Counter(parameter.data_ptr() for _, parameter in model.named_parameters(remove_duplicate=False))
     faithful: dict[object, bool] = {}
     for name, module in _submodules(model):
         if (stock := StockExperts.find(module)) and not stock.experts.down_proj.is_meta:
             replaced = [getattr(stock.experts, each) for each in PROJECTIONS]
-            gate_up, down = (quantized(stock.weights(each), weight_format) for each in PROJECTIONS)
-            packed = stock.replacement(gate_up, down, dtype or replaced[0].dtype)
+            gate_up, down = (convert(stock.weights(each)) for each in PROJECTIONS)
+            packed = stock.replacement(stock.gates_first(gate_up), down, dtype or replaced[0].dtype)
             kind, agrees = (type(module), replaced[0].shape), partial(stock.agrees, packed)
         elif (weight := _plain_weight(module)) is not None and (weight.is_cpu or weight_format):
-            weights = quantized(Weights("float", weight, bias=module.bias), weight_format)
+            weights = convert(Weights("float", weight, bias=module.bias))
             replaced, packed = [weight], repacked_linear(weights, dtype or weight.dtype)
             kind, agrees = (nn.Linear, weight.shape), partial(_agrees, packed, weight, module.bias)
         else:

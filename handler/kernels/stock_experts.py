@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .device_gemm import sample_rows
 from .experts import InputScaledMoe, PackedExperts
@@ -32,6 +32,16 @@ class StockExperts:
     transposed: bool
     interleaved: bool
 
+    @property
+    def count(self) -> int:
+        return len(self.experts.down_proj)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """One expert's outputs and inputs in each projection."""
+        tensors = {name: getattr(self.experts, name) for name in PROJECTIONS}
+        return {name: (each.mT if self.transposed else each).shape[1:] for name, each in tensors.items()}
+
     @classmethod
     def find(cls, module: Any) -> Self | None:
         is_block = all(hasattr(module, name) for name in ("router", "shared_expert", "experts", "top_k"))
@@ -50,36 +60,52 @@ class StockExperts:
         gate = fit_gate(lambda gate, up: experts._apply_gate(torch.cat((gate, up), dim=-1)))
         return gate and cls(module, experts, gate, experts.is_transposed, not experts.is_concatenated)
 
-    @property
-    def count(self) -> int:
-        return len(self.experts.down_proj)
+    def path(self, name: str) -> str:
+        """The name of the experts, given that of `replaced`."""
+        return name if self.replaced is self.experts else f"{name}.experts"
 
-    def shape(self, projection: str) -> tuple[int, int]:
-        """One expert's outputs and inputs."""
-        _, rows, columns = getattr(self.experts, projection).shape
-        return (columns, rows) if self.transposed else (rows, columns)
+    def bias(self, projection: str) -> Tensor | None:
+        bias = getattr(self.experts, f"{projection}_bias", None)
+        return None if bias is None else bias.data.flatten()
 
     def weights(self, projection: str) -> Weights:
-        weight, bias = (
-            getattr(self.experts, projection).data,
-            getattr(self.experts, f"{projection}_bias", None),
+        weight = getattr(self.experts, projection).data
+        return Weights(
+            "float", (weight.mT if self.transposed else weight).flatten(0, 1), bias=self.bias(projection)
         )
-        rows = (weight.mT if self.transposed else weight).flatten(0, 1)
-        return Weights("float", rows, bias=None if bias is None else bias.data.flatten())
+
+    def gates_first(self, gate_up: Weights) -> Weights:
+        """From the model's own order of rows to each expert's gates, and then its `up`s."""
+        return self._transposed_rows(gate_up, (-1, 2))
+
+    def _transposed_rows(self, gate_up: Weights, grid: tuple[int, int]) -> Weights:
+        if not self.interleaved:
+            return gate_up
+        return gate_up.with_rows(lambda t: t.unflatten(0, (self.count, *grid)).transpose(1, 2).flatten(0, 2))
+
+    def filled(self, gate_up: Weights, down: Weights, dtype: torch.dtype) -> nn.Module:
+        """`replaced` itself, with the weights that these stand for. Gates come first in `gate_up`."""
+        for name, weights in zip(PROJECTIONS, (self._transposed_rows(gate_up, (2, -1)), down), strict=True):
+            dense = weights.dense(dtype).unflatten(0, (self.count, -1))
+            setattr(self.experts, name, nn.Parameter((dense.mT if self.transposed else dense).contiguous()))
+            if weights.bias is not None:
+                setattr(
+                    self.experts, f"{name}_bias", nn.Parameter(weights.bias.to(dtype).view(self.count, -1))
+                )
+        if self.replaced is not self.experts:
+            self.replaced.experts = self.experts
+        module: nn.Module = self.replaced
+        return module
 
     def replacement(self, gate_up: Weights, down: Weights, dtype: torch.dtype) -> nn.Module:
-        """What stands in for `replaced`, given its weights in the model's own order of rows."""
-        if self.interleaved:
-            gate_up = gate_up.with_rows(
-                lambda t: t.unflatten(0, (self.count, -1, 2)).transpose(1, 2).flatten(0, 2)
-            )
+        """What stands in for `replaced`. Gates come first in `gate_up`."""
         packed = PackedExperts(gate_up, down, self.gate, self.count, dtype)
         return packed if self.replaced is self.experts else InputScaledMoe(self.replaced, packed).eval()
 
     def agrees(self, replacement: Callable[..., Any]) -> bool:
         """Try both on a few rows."""
         like = self.experts.down_proj
-        x = sample_rows(3, self.shape("down_proj")[0], like.dtype, like.device)
+        x = sample_rows(3, self.shapes["down_proj"][0], like.dtype, like.device)
         if self.replaced is self.experts:
             chosen = torch.tensor([[0, -1], [-1, 1], [1, 0]], device=like.device) % self.count
             shares = sample_rows(3, 2, like.dtype, like.device)

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import AutoConfig, GenerationConfig
 
 from ..errors import MarulaError, ModelError
+from ..quantization.base import add_side_file
 from ..storage import FolderSource, selection
 from ..weights.checks import check_source
 from ..weights.configs import CONFIG, GENERATION_CONFIG, read_config
@@ -36,6 +37,7 @@ def config_and_options(spec: ModelSpec, **options: Any) -> tuple[Any, dict[str, 
             return_unused_kwargs=True,
             **options,
         )
+    add_side_file(config, spec.folder)
     return config, {name: value for name, value in rest.items() if name in options}
 
 

@@ -81,7 +81,7 @@ def load(
         # transformers passes over one that it cannot read, and the model then stops at other tokens.
         load_generation_config(spec.folder)
         skeleton = skeleton_of(auto_class, config, spec.settings.trust_remote_code)
-        repacks_as_stored = repack and not to_merge and not mode.stored and mode.name in (None, "int8")
+        repacks_as_stored = repack and not to_merge and not mode.stored and mode.name in (None, "int8", "fp8")
         half_type = stored_half_type(spec, skeleton) if repacks_as_stored else None
         mode = replace(mode, dtype=half_type) if half_type else mode
         placement = place(weight_bytes(skeleton, mode), spec.device)

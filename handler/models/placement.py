@@ -21,9 +21,11 @@ def weight_bytes(skeleton: Any, mode: QuantizationMode) -> int:
     """The least that the weights take. Tied ones count once."""
     head, sizes = skeleton.get_output_embeddings(), {}
     for module in skeleton.modules():
-        # A checkpoint may also quantize experts, whose weights are in no linear layer.
+        # Experts may be quantized too, and their weights are in no linear layer.
         narrow = (
-            not isinstance(module, nn.Embedding) if mode.stored else isinstance(module, nn.Linear | Conv1D)
+            not isinstance(module, nn.Embedding)
+            if mode.stored or mode.quantizes_experts
+            else isinstance(module, nn.Linear | Conv1D)
         )
         for weight in module.parameters(recurse=False):
             quantized = narrow and weight.ndim > 1 and module is not head

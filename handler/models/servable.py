@@ -85,7 +85,7 @@ def _check_model(
     if not (own_code and settings.trust_remote_code):
         _check_class(model, config, task, bool(own_code))
         refuse_undescribed_scales(model, tensors)
-    stored = stored_quantization(config)
+    stored = stored_quantization(model)
     mode = quantization_to_use(settings.quantization, stored)
     if stored and mode not in QUANTIZATION_MODES.names() and not known.knows_quantization(str(mode)):
         raise ModelError(f"{model.uri} is quantized with {mode}, which no installed package reads")

@@ -5,6 +5,7 @@ Other packages subclass `QuantizationMode` and register it under `marula.quantiz
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,13 @@ import torch
 from ..errors import ModelError, UsageError
 from ..messages import Json
 from ..registry import QUANTIZATION_MODES
-from ..weights.configs import needs_checkpoint, quantization_to_use
+from ..weights.configs import (
+    MODELOPT_CONFIG,
+    needs_checkpoint,
+    quantization_to_use,
+    read_config,
+    with_modelopt,
+)
 
 # A `from_pretrained` that knows its folder, device and precision. It takes further options.
 Load = Callable[..., Any]
@@ -26,9 +33,13 @@ class QuantizationMode:
     dtype: torch.dtype
     # The checkpoint's own `quantization_config`. It is None where the weights are to be quantized on load.
     stored: Json | None = None
+    # Where a denoiser will run. It is read on the CPU, and moved there later.
+    device: torch.device | None = None
 
     quantizes_on_load: ClassVar[bool] = True
     reads_checkpoints: ClassVar[bool] = False
+    # Whether quantizing on load also shrinks a mixture's experts.
+    quantizes_experts: ClassVar[bool] = False
 
     @property
     def bits(self) -> float:
@@ -56,6 +67,13 @@ def stored_config(config: Any) -> Json | None:
         if stored := getattr(each, "quantization_config", None):
             return dict(stored)
     return None
+
+
+def add_side_file(config: Any, folder: Path) -> None:
+    """Give a transformers config the quantization that only another file in its folder describes."""
+    stored = stored_config(config)
+    if (described := with_modelopt(stored, read_config(folder / MODELOPT_CONFIG))) is not stored:
+        config.quantization_config = described
 
 
 def choose_mode(wanted: str | None, stored: Json | None, dtype: torch.dtype) -> QuantizationMode:

@@ -1,8 +1,14 @@
-"""`8bit`: bitsandbytes' LLM.int8, on load or from a checkpoint."""
+"""`8bit`: bitsandbytes' LLM.int8 weights, on load or from a checkpoint."""
 
 from typing import Any
 
+from torch import nn
+from transformers import BitsAndBytesConfig
+
+from ..kernels.formats import Weights
+from ..kernels.linear import repacked_linear
 from ..messages import Json
+from .base import Load
 from .bnb import BitsAndBytesMode
 
 
@@ -10,11 +16,16 @@ class EightBit(BitsAndBytesMode):
     bits = 8
 
     def options(self) -> Json:
-        return {"load_in_8bit": True, "llm_int8_threshold": 0.0}
+        return {"load_in_8bit": True}
 
     def shape(self, layer: Any) -> list[int] | None:
         return None if getattr(layer.weight, "SCB", None) is None else list(layer.weight.shape)
 
-    def adjust(self, layer: Any) -> None:
-        # Outlier columns are picked over the whole batch, so one request would change another's answer.
-        layer.state.threshold = 0.0
+    def adjusted(self, layer: Any) -> nn.Module:
+        # bitsandbytes rounds all inputs but the outliers, which it picks over the whole batch, so one request
+        # would change another's answer. Here every input keeps its precision, as an outlier does.
+        weights = Weights("int8", layer.weight.data, layer.weight.SCB[:, None] / 127, bias=layer.bias)
+        return repacked_linear(weights, self.dtype)
+
+    def load_reference(self, load: Load, config: Any) -> Any:
+        return load() if self.stored else load(quantization_config=BitsAndBytesConfig(**self.options()))

@@ -1,6 +1,9 @@
 """`4bit`: bitsandbytes' NF4 on load, or either of its 4-bit types from a checkpoint."""
 
+from functools import partial
 from typing import Any
+
+import torch
 
 from ..messages import Json
 from .bnb import BitsAndBytesMode
@@ -16,8 +19,16 @@ class FourBit(BitsAndBytesMode):
         state = getattr(layer.weight, "quant_state", None)
         return None if state is None else list(state.shape)
 
-    def adjust(self, layer: Any) -> None:
+    def adjusted(self, layer: Any) -> Any:
         layer.compute_dtype = self.dtype
         # That path rewrites the weights on first use. It fails on some shapes, and a later
         # `state_dict()` corrupts the live layer.
         layer.support_avx512bf16_for_cpu = False
+        layer.dense_weight = partial(self._dense_weight, layer)
+        return layer
+
+    def _dense_weight(self, layer: Any) -> torch.Tensor:
+        from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+        weight: torch.Tensor = dequantize_bnb_weight(layer.weight)
+        return weight.to(self.dtype)

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from ..kernels.formats import split_nibbles
-from .int4 import Int4Weights
+from .int4 import Int4Weights, act_order
 from .int4_checkpoint import CODES_PER_WORD, Int4Mode, Shapes
 
 # The first format stores each zero point less one. gptqmodel subtracts from whole words, so a zero point
@@ -33,13 +31,9 @@ class Gptq(Int4Mode):
         return {"qweight": (inputs // CODES_PER_WORD, outputs), "g_idx": (inputs,)}
 
     def unpack(self, layer: Any) -> Int4Weights:
-        groups, order = layer.g_idx.sort(stable=True)
-        group_size = max(1, int((groups == 0).sum()))
-        columns = torch.arange(layer.in_features, device=groups.device)
-        if (groups != columns // group_size).any() or groups[-1] + 1 != len(layer.scales):
-            raise ValueError(f"its g_idx does not put the inputs in {len(layer.scales)} equal groups")
+        order, group_size = act_order(layer.g_idx, len(layer.scales))
         codes = split_nibbles(layer.qweight.T)
         zeros = split_nibbles(layer.qzeros + _ZERO_POINT_SHIFTS[self._format]).T[: len(codes)]
-        if torch.equal(order, columns):
+        if order is None:
             return Int4Weights(codes, layer.scales.T, zeros, group_size, bias=layer.bias)
         return Int4Weights(codes[:, order], layer.scales.T, zeros, group_size, order, layer.bias)

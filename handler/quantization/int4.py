@@ -1,4 +1,4 @@
-"""The one form that AWQ and GPTQ weights unpack to."""
+"""The one form that checkpoints of grouped 4-bit integers unpack to."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,15 @@ class Int4Weights:
         """The [out, in] weight."""
         weight = self.in_stored_order.dense(dtype)
         return weight if self.order is None else weight[:, self.order.argsort()]
+
+
+def act_order(groups: Tensor, count: int) -> tuple[Tensor | None, int]:
+    """From each input's group: the order that brings the groups together, if any, and the size of one."""
+    groups, order = groups.sort(stable=True)
+    size, columns = max(1, int((groups == 0).sum())), torch.arange(len(groups), device=groups.device)
+    if (groups != columns // size).any() or groups[-1] + 1 != count:
+        raise ValueError(f"its g_idx does not put the inputs in {count} equal groups")
+    return None if torch.equal(order, columns) else order, size
 
 
 def int4_linear(weights: Int4Weights, dtype: torch.dtype) -> PackedLinear:

@@ -55,7 +55,7 @@ def memory_needed(bundle: Bundle, machine: Machine) -> int:
     if precision == "auto":
         halved = machine.gpu and (machine.gpu.native_bfloat16 or bundle.facts.dtype == "float16")
         precision = "float16" if halved else "float32"
-    return bundle.facts.peak_memory(precision, bundle.quantization) + bundle.adapter_bytes
+    return bundle.facts.memory(precision, bundle.quantization) + bundle.adapter_bytes
 
 
 def choose_machine(

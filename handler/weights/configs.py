@@ -1,6 +1,7 @@
 """The JSON files that describe a model."""
 
 import json
+import posixpath
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ Config = dict[str, Any]
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 # The index of a mixture of experts with a hundred thousand tensors takes about a tenth of this.
 MAX_CONFIG_BYTES = 100_000_000
+_CHECKPOINT_MODES = ("awq", "gptq", "compressed-tensors", "modelopt", "mxfp4")
 
 
 def check_config_size(name: object, size: int) -> None:
@@ -55,12 +58,21 @@ def quantization_name(stored: Config) -> str | None:
     return on_load or str(stored.get("quant_method") or "").lower() or None
 
 
-def stored_quantization(config: Config) -> Config | None:
-    """A multimodal model's `quantization_config` may be in the config of its text part."""
-    for each in (config, config.get("text_config")):
-        if isinstance(each, dict) and isinstance(stored := each.get("quantization_config"), dict) and stored:
-            return stored
-    return None
+def stored_quantization(source: Source, folder: str = "") -> Config | None:
+    """The `quantization_config` of the model in `folder`. A multimodal one may have it in its text part."""
+    config, stored = source_config(source, posixpath.join(folder, CONFIG)), None
+    for each in (config.get("text_config"), config):
+        if isinstance(each, dict) and isinstance(own := each.get("quantization_config"), dict) and own:
+            stored = own
+    return with_modelopt(stored, source_config(source, posixpath.join(folder, MODELOPT_CONFIG)))
+
+
+def with_modelopt(stored: Config | None, side_file: Config) -> Config | None:
+    """Earlier releases of ModelOpt name their method only in a file of their own."""
+    described = side_file.get("quantization")
+    if "quant_method" in (stored or {}) or not isinstance(described, dict) or not described.get("quant_algo"):
+        return stored
+    return described | {"quant_method": "modelopt"}
 
 
 def quantization_to_use(wanted: str | None, stored: Config | None) -> str | None:
@@ -70,7 +82,7 @@ def quantization_to_use(wanted: str | None, stored: Config | None) -> str | None
         raise ModelError("the quantization_config in config.json has no quant_method")
     if wanted not in (None, name):
         raise UsageError(f"quantization {wanted} contradicts the checkpoint, which is {name}; leave it unset")
-    if not stored and name in ("awq", "gptq"):
+    if not stored and name in _CHECKPOINT_MODES:
         raise needs_checkpoint(str(name))
     return name
 
@@ -78,7 +90,7 @@ def quantization_to_use(wanted: str | None, stored: Config | None) -> str | None
 def needs_checkpoint(mode: str) -> UsageError:
     return UsageError(
         f"quantization {mode} needs a checkpoint in that format, and this one is not quantized. "
-        "Use 8bit, 4bit or int8, or make a checkpoint with: marula export --quantization awq"
+        "Use fp8, int8, 8bit or 4bit, or make a checkpoint with: marula export --quantization awq"
     )
 
 

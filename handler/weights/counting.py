@@ -10,8 +10,8 @@ from .header import DTYPE_BITS, Tensor
 # Buffers, and what quantizers store beside the weights.
 _NO_PARAMETER = re.compile(
     r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|final_logits_bias|num_batches_tracked"
-    r"|running_mean|running_var|qzeros|scales|g_idx|SCB|weight_format|\w+_proj_scales"
-    r"|(weight|input)_(scale|scale_inv|shape|zero_point|g_idx))$|\.weight\.\w"
+    r"|running_mean|running_var|qzeros|scales|g_idx|SCB|weight_format|\w+_proj_scales|[kv]_scale"
+    r"|(weight|input|activation)_(scale|scale_inv|shape|zero_point|g_idx))$|\.weight\.\w"
 )
 _PACKED = re.compile(r"\.(qweight|weight_packed|\w+_proj_blocks)$")
 _TOKEN_TABLE = re.compile(
@@ -33,7 +33,7 @@ class Count:
 def count_parameters(tensors: list[Tensor], config: Config) -> Count:
     """Tied weights count once, and packed ones at the number that they unpack to."""
     stored = config.get("quantization_config")
-    bits = stored.get("bits") if isinstance(stored, dict) else None
+    bits = _packed_bits(stored) if isinstance(stored, dict) else None
     bits = bits if isinstance(bits, int) and bits > 0 else 4
     nibbles = {
         tensor.name.partition(".quant_state.")[0] for tensor in tensors if ".quant_state." in tensor.name
@@ -58,3 +58,12 @@ def count_parameters(tensors: list[Tensor], config: Config) -> Count:
         if len(tensor.shape) == 2 and not is_table and not _NOT_QUANTIZED_ON_LOAD.search(tensor.name):
             count.quantizable += parameters
     return count
+
+
+def _packed_bits(stored: Config) -> object:
+    """compressed-tensors states the bits for each group of layers."""
+    groups = stored.get("config_groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        if isinstance(group, dict) and isinstance(weights := group.get("weights"), dict):
+            return weights.get("num_bits")
+    return stored.get("bits")

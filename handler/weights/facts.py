@@ -2,6 +2,7 @@
 
 import posixpath
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..descriptions import BUILT_IN
@@ -29,9 +30,7 @@ _DEFAULT_WORKING_BYTES = 2**30
 
 _DTYPE_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # NF4 keeps one float32 scale for every 64 weights.
-_QUANTIZED_BYTES = {"8bit": 1, "int8": 1, "4bit": 0.5 + 4 / 64}
-# These modes put the whole model on its device at full width, and only then quantize it.
-_QUANTIZED_AFTER_LOADING = ("int8",)
+_QUANTIZED_BYTES = {"8bit": 1, "int8": 1, "fp8": 1, "4bit": 0.5 + 4 / 64}
 _DENOISERS = ("unet", "transformer")
 _ENCODERS = ("bert", "electra", "mpnet", "xlm", "funnel", "longformer", "big_bird")
 
@@ -64,22 +63,15 @@ class Facts:
         cache = CACHED_TOKENS * self.kv_values_per_token * width
         return int(weights * _HEADROOM) + cache + _WORKING_BYTES.get(self.structure, _DEFAULT_WORKING_BYTES)
 
-    def peak_memory(self, precision: str, quantization: str | None = None) -> int:
-        """The most that loading or serving takes, which is what a machine must have."""
-        serving = self.memory(precision, quantization)
-        if self.quantization or quantization not in _QUANTIZED_AFTER_LOADING:
-            return serving
-        return max(serving, self.parameters * (4 if precision == "float32" else 2) + _DEFAULT_WORKING_BYTES)
-
     def gpus(self, precision: str = "auto", quantization: str | None = None) -> list[Gpu]:
         """The GPUs of which one holds the model, smallest first."""
 
         def holds(gpu: Gpu) -> bool:
             if precision != "auto":
                 runs = gpu.native_bfloat16 or precision != "bfloat16"
-                return runs and self.peak_memory(precision, quantization) <= gpu.memory
+                return runs and self.memory(precision, quantization) <= gpu.memory
             halved = gpu.native_bfloat16 or self.dtype == "float16"
-            return self.peak_memory("float16" if halved else "float32", quantization) <= gpu.memory
+            return self.memory("float16" if halved else "float32", quantization) <= gpu.memory
 
         return [gpu for gpu in GPUS if holds(gpu)]
 
@@ -105,7 +97,6 @@ def read_facts(source: Source, adapter: Source | None = None) -> Facts:
     counts = [_count(source, each) for each in sets]
     pipeline = is_pipeline(config)
     text = _text_config(source, config)
-    denoiser = next(filter(None, (source_config(source, f"{part}/{CONFIG}") for part in _DENOISERS)), {})
     dtypes = sum((count.dtypes for count in counts), Counter[str]()).most_common()
     return Facts(
         task=task,
@@ -120,7 +111,7 @@ def read_facts(source: Source, adapter: Source | None = None) -> Facts:
         ),
         embedding_size=_number(text, "hidden_size", "d_model", "n_embd", "dim"),
         dtype=next((_DTYPE_NAMES[name] for name, _ in dtypes if name in _DTYPE_NAMES), _stated_dtype(text)),
-        quantization=_quantization(denoiser if pipeline else config),
+        quantization=_quantization(source, _DENOISERS if pipeline else [""]),
         shards=sum(len(each.files) for each in sets),
         weight_bytes=sum(source.files[name] for each in sets for name in each.files),
         context_length=_number(text, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
@@ -168,8 +159,8 @@ def _stated_dtype(config: Config) -> str | None:
     return dtype if isinstance(dtype, str) else None
 
 
-def _quantization(config: Config) -> str | None:
-    stored = stored_quantization(config)
+def _quantization(source: Source, folders: Sequence[str]) -> str | None:
+    stored = next(filter(None, (stored_quantization(source, folder) for folder in folders)), None)
     return quantization_name(stored) if stored else None
 
 

@@ -14,7 +14,7 @@ from .sets import read_headers, tensors_of, weight_sets
 COMPILED_PREFIX = "_orig_mod."
 _QUANTIZED = re.compile(r"\.(weight_scale(_inv|_2)?|scale_weight|qweight|weight_packed|SCB|weight\.absmax)$")
 # Where some quantizers describe their work. transformers reads neither.
-_SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_SIDE_FILES = ("quantize_config.json", "quant_config.json")
 
 
 def require_adapter(source: Source) -> None:
@@ -59,7 +59,7 @@ def stored_tensors(source: Source, folder: str = "") -> list[Tensor]:
 def refuse_undescribed_scales(source: Source, tensors: list[str], folder: str = "") -> None:
     """Without a `quantization_config`, the libraries cast quantized weights and drop their scales."""
     config = source_config(source, posixpath.join(folder, CONFIG))
-    stored = stored_quantization(config)
+    stored = stored_quantization(source, folder)
     if isinstance(config.get("quantization"), dict) and "quant_method" not in (stored or {}):
         if "group_size" in config["quantization"]:
             raise ModelError(

@@ -11,6 +11,7 @@ from marula.descriptions import TaskDescription
 from tests import tiny, tiny_classifiers, tiny_diffusion, tiny_seq2seq
 from tests.archive.support import altered, entries, having, leaves_a_mark, pack, stub_model
 from tests.folders import marula
+from tests.quantization.checkpoints import changed_copy
 
 QUANTIZED = Path(__file__).parents[1] / "quantization" / "fixtures"
 LORA = "adapters/default/adapter_model.safetensors"
@@ -140,7 +141,7 @@ def test_prompts_come_from_flags_and_from_files_as_windows_saves_them(mar, tmp_p
         assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("mode", ["bfloat16", "float16", "8bit", "4bit", "int8", "awq", "gptq"])
+@pytest.mark.parametrize("mode", ["bfloat16", "float16", "8bit", "4bit", "int8", "fp8", "awq", "gptq"])
 def test_every_precision_passes_and_still_shows_a_wrong_adapter(
     tiny_llama, tiny_adapters, tmp_path, verify, mode
 ):
@@ -148,12 +149,22 @@ def test_every_precision_passes_and_still_shows_a_wrong_adapter(
         "awq": [QUANTIZED / "awq"],
         "gptq": [QUANTIZED / "gptq"],
         "int8": [tiny_llama, "--quantization", "int8"],
+        "fp8": [tiny_llama, "--quantization", "fp8"],
     }
     adapters = ["--adapter", tiny_adapters["one"], "--adapter", f"wrong={tiny_adapters['two']}"]
     mar = pack(tmp_path, *model.get(mode, [tiny_llama, "--precision", mode]), *adapters)
     code, checks = verify(mar, "--adapter", f"wrong={tiny_adapters['one']}", "--prompt", tiny.TEXT[:60])
     assert (code, having(checks, "failed")) == (1, {"answers of wrong"})
     assert mode in checks["answers of default"]["detail"]
+
+
+def test_a_checkpoint_that_only_a_side_file_describes_is_packed_whole(tmp_path, verify):
+    source = QUANTIZED / "formats" / "modelopt-fp8"
+    folder = changed_copy(source, tmp_path / "model", lambda config: config.pop("quantization_config"))
+    tiny.tokenizer().save_pretrained(folder)
+    code, checks = verify(pack(tmp_path, folder), "--prompt", tiny.TEXT[:60])
+    assert (code, having(checks, "unchecked")) == (0, {"TorchServe"})
+    assert any("modelopt" in check["detail"] for check in checks.values())
 
 
 def test_adapters_with_their_own_vocabulary_template_and_stop_tokens(

@@ -46,7 +46,6 @@ def float8(base, at):
             tensors[name] = (tensors[name] / tensors[f"{name}_scale"]).to(torch.float8_e4m3fn)
 
     changed_copy(base, at, tensors=quantize)
-    (at / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
 
 
 def tagger(base, at):
@@ -82,7 +81,7 @@ def no_tokenizer(base, at):
 
 CLASSIFY = "text-classification"
 REFUSED = {
-    "float8": (float8, None, r"down_proj\.weight_scale.*hf_quant_config\.json"),
+    "float8": (float8, None, r"down_proj\.weight_scale.*no quantization_config"),
     "tagger": (tagger, None, "BertForTokenClassification.*trained for none of these$"),
     "tagger as classifier": (decoder_tagger, CLASSIFY, "head was trained for another task"),
     "no head": (with_config(), CLASSIFY, "no trained classification head"),
@@ -188,7 +187,7 @@ def test_a_taggers_head_is_never_a_classifiers_even_beside_adapters(tiny_llama, 
 def test_transformers_tables_read_as_text_say_what_they_say_when_imported():
     types = list(configuration_auto.CONFIG_MAPPING_NAMES)
     assert all(map(known.knows_model_type, types))
-    assert all(map(known.knows_quantization, AUTO_QUANTIZATION_CONFIG_MAPPING.keys() - {"marula-int4"}))
+    assert all(map(known.knows_quantization, AUTO_QUANTIZATION_CONFIG_MAPPING.keys() - {"marula"}))
     for auto_class, table in {
         "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,

@@ -29,11 +29,18 @@ def test_a_saved_checkpoint_answers_as_in_transformers_and_alike_in_any_batch(sa
     model, reference = load(folder), AutoModelForCausalLM.from_pretrained(folder)
     for layer in reference.modules():
         if hasattr(layer, "state"):
-            layer.state.threshold = 0.0
+            # Every input is an outlier.
+            layer.state.threshold = 1e-6
 
     assert loaded(folder).quantization == mode
-    assert distance(model(IDS).logits, reference(IDS).logits) < 0.01
+    assert distance(model(IDS).logits, reference(IDS).logits) < (1e-3 if mode == "8bit" else 0.01)
     assert distance(model(IDS).logits[:1], model(IDS[:1]).logits) < 1e-4
+
+
+def test_one_large_input_costs_the_others_no_precision(tiny_llama):
+    layer, x = load(tiny_llama, quantization="8bit").get_submodule(PROBE), torch.randn(3, 64)
+    outlier = torch.zeros(3, 64).index_fill_(1, torch.tensor([5]), 100.0)
+    assert distance(layer(x + outlier) - layer(outlier), layer(x)) < 0.005
 
 
 def test_the_other_width_contradicts_a_saved_checkpoint(saved):

@@ -38,6 +38,10 @@ class Reference(ABC):
         # Why agreeing with this reference may prove nothing, such as tensors that it did not read.
         self.doubts: list[str] = []
 
+    def tolerance(self, label: str) -> float:
+        """For a precision or a quantization mode. One that is not listed gets the widest."""
+        return self.tolerances.get(label, max(self.tolerances.values()))
+
     @abstractmethod
     def samples(self) -> list[Json]:
         """The instances to use when the user gives none."""

@@ -26,7 +26,11 @@ SAMPLE_TEXTS = (
     "Order 4,096 was 3 days late:\n  naïve café staff said “sorry” — twice!",
 )
 # Inside a model, these hold nothing that its answers depend on.
-_SPARE_TENSORS = re.compile(r"\b(pooler|position_ids|token_type_ids|inv_freq|masked_bias|attn\.bias)\b")
+_SPARE_TENSORS = re.compile(
+    r"\b(pooler|position_ids|token_type_ids|inv_freq|masked_bias|attn\.bias|[kv]_scale)\b"
+)
+# On a GPU with FP8 tensor cores, these modes round a layer's inputs to FP8, and the reference does not.
+_MAY_ROUND_INPUTS = ("fp8", "compressed-tensors", "modelopt")
 
 
 class TransformersReference(Reference):
@@ -42,7 +46,12 @@ class TransformersReference(Reference):
         "int8": 0.5,
         "awq": 0.2,
         "gptq": 0.2,
-    }
+        "mxfp4": 0.2,
+    } | dict.fromkeys(_MAY_ROUND_INPUTS, 0.7)
+
+    def tolerance(self, label: str) -> float:
+        keeps_inputs = label in _MAY_ROUND_INPUTS and self.spec.device.type == "cpu"
+        return 0.02 if keeps_inputs else super().tolerance(label)
 
     @cached_property
     def files(self) -> SourceFiles:
@@ -97,11 +106,13 @@ class TransformersReference(Reference):
             "adapter_kwargs": {"subfolder": CONFIG},
         }
         read = partial(self._read, model_class(self.description, config, tensors))
-        wanted = spec.settings.quantization if spec.settings.quantization in ("8bit", "4bit") else None
+        wanted = spec.settings.quantization if spec.settings.quantization in ("8bit", "4bit", "fp8") else None
         mode = choose_mode(wanted, stored_config(config), spec.dtype)
         if isinstance(mode, BitsAndBytesMode):
-            return mode.load_model(partial(read, spec.folder, dtype=spec.dtype, **options), config).eval()
-        return load_dequantized(SimpleNamespace(from_pretrained=read), spec.folder, spec.dtype, **options)
+            return mode.load_reference(partial(read, spec.folder, dtype=spec.dtype, **options), config).eval()
+        return load_dequantized(
+            SimpleNamespace(from_pretrained=read), spec.folder, spec.dtype, wanted, **options
+        )
 
     def _read(self, auto_class: Any, *arguments: Any, **options: Any) -> Any:
         model, report = auto_class.from_pretrained(*arguments, output_loading_info=True, **options)

@@ -93,8 +93,9 @@ def _grouped_gemm(
     else:
         expert, count = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 2)
         pair = tl.load(order + tl.load(tiles + 3 * tile + 1) + line, line < count, 0)
+    pair = pair.to(tl.int64)
     if count > 0:
-        pair, real, output = pair.to(tl.int64), line < count, piece * PIECE + tl.arange(0, PIECE)
+        real, output = line < count, piece * PIECE + tl.arange(0, PIECE)
         inside, row = output < outputs, expert.to(tl.int64) * outputs
         if shares is None:
             # Each gate is computed beside its `up`.

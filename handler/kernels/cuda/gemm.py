@@ -27,11 +27,19 @@ class Tiling(NamedTuple):
     @classmethod
     def fitted(cls, rows: int, piece: int, depth: int, matrix: DeviceMatrix) -> Self:
         """This tiling, or the nearest smaller one that the card's shared memory holds."""
-        limit, size = device_limits(matrix.codes.device).shared_memory, matrix.dtype.itemsize
-        # Scales and zero points are counted in.
-        code_size = 1 if matrix.is_tiled else matrix.codes.element_size()
+        limits, size = device_limits(matrix.codes.device), matrix.dtype.itemsize
+        # A 4-bit code is counted with its share of a scale and a zero point.
+        code_size = 0.75 if matrix.is_tiled else matrix.codes.element_size()
+        # Cards that multiply straight from shared memory keep one stage more there.
+        in_registers = 0 if limits.capability[0] in (9, 10) else 1
+        # Float32 has no tensor cores, and its widened weights pass through shared memory too.
+        widened = 4 if size == 4 else 0
         depth, stages = TILE_COLUMNS if matrix.is_tiled else depth, 4
-        while depth * (stages * (rows * size + piece * code_size) + piece * size) > limit:
+
+        def needed() -> float:
+            return depth * ((stages - in_registers) * (rows * size + piece * code_size) + piece * widened)
+
+        while needed() > 0.95 * limits.shared_memory:
             if stages > 2:
                 stages -= 1
             elif not matrix.is_tiled:

@@ -165,7 +165,8 @@ def _load_part(part_class: Any, folder: Path, spec: ModelSpec) -> Any:
     if isinstance(mode, BitsAndBytesMode) and spec.device.type == "cpu":
         raise UsageError(f"diffusers runs {mode.name} only on a GPU; on a CPU, use int8 on plain weights")
     mapped = MappedFiles()
-    model = mode.load_denoiser(partial(_load_diffusers_model, part_class, folder, spec, mapped, **options))
+    load = partial(_load_diffusers_model, part_class, folder, spec, mapped, **options)
+    model = replace(mode, device=spec.device).load_denoiser(load)
     mapped.detach(model)
     return model
 

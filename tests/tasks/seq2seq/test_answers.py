@@ -243,7 +243,7 @@ def test_requests_for_different_adapters_each_get_pefts_answer(seq2seq_folder, t
         ({"precision": "bfloat16"}, {"dtype": torch.bfloat16}, 0.3),
         ({"precision": "float16"}, {"dtype": torch.float16}, 0.05),
         ({"quantization": "int8"}, {}, 0.3),
-        ({"quantization": "8bit"}, {"load_in_8bit": True, "llm_int8_threshold": 0.0}, 0.1),
+        ({"quantization": "8bit"}, {"load_in_8bit": True, "llm_int8_threshold": 1e-6}, 0.1),
         ({"quantization": "4bit"}, {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, 0.01),
     ],
     ids=["bfloat16", "float16", "int8", "8bit", "4bit"],

@@ -7,6 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from marula.errors import MarulaError, ModelError
+from marula.kernels.linear import PackedLinear
+from marula.models.spec import ModelSpec
+from marula.settings import Settings
+from marula.tasks.text_to_image.pipeline import _load_part
 from tests import tiny_diffusion
 from tests.tasks.text_to_image.support import distance, draw, reference, serve
 from tests.tiny_diffusion import reference_pipeline
@@ -104,7 +108,7 @@ def test_a_pipeline_for_another_job_is_refused(folder):
 
 BITSANDBYTES = {
     "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
-    "8bit": {"load_in_8bit": True, "llm_int8_threshold": 0.0},
+    "8bit": {"load_in_8bit": True, "llm_int8_threshold": 1e-6},
 }
 
 
@@ -131,6 +135,17 @@ def test_int8_stays_close_to_the_plain_image_under_a_lora(bases, tmp_path, name,
     trained = reference(tiny_diffusion.lora(bases[name], tmp_path, "peft", parts=[part], use_dora=True))
     runtime = serve(bases[name], quantization="int8", adapter=str(tmp_path))
     assert 0 < abs(draw(runtime) - trained).mean() < abs(draw(runtime, adapter="base") - trained).mean() / 5
+
+
+def test_int8_layers_are_made_for_the_device_that_will_run_them(bases):
+    spec = ModelSpec(bases["sd"], Settings(quantization="int8"), torch.device("meta"), torch.float32, {})
+    unet = _load_part(diffusers.UNet2DConditionModel, bases["sd"] / "unet", spec).to(spec.device)
+    layers = [each for each in unet.modules() if isinstance(each, PackedLinear)]
+    assert {each.gemm.matrix.codes.device for each in layers} == {spec.device}
+    latents, text = (
+        torch.empty(shape, device="meta") for shape in ((1, 4, 8, 8), (1, 3, unet.config.cross_attention_dim))
+    )
+    assert unet(latents, 1, text).sample.shape == latents.shape
 
 
 @pytest.mark.parametrize("mode", ["awq", "gptq", "8bit", "4bit"])
