@@ -29,10 +29,6 @@ class Edit:
     scale: Tensor | None = None
     shift: Tensor | None = None
 
-    @property
-    def plain(self) -> bool:
-        return self.replacement is None and self.scale is None and self.shift is None
-
     def apply(self, output: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Return the edited output. That is `output` itself, changed in place, unless it is replaced."""
         x = x.to(output.device)
@@ -54,10 +50,6 @@ class Adapter:
     name: str
     folder: Path
     edits: dict[nn.Module, Edit] = field(default_factory=dict, repr=False)
-    # The low-rank pairs of linear modules, by the module's name.
-    low_rank: dict[str, LowRank] = field(default_factory=dict, repr=False)
-    # Whether `low_rank` is all that it does.
-    plain: bool = True
     # False if it edits a position table: in a padded batch all rows share that, so it must run alone.
     mixes_when_padded: bool = True
     # The names of the model's tensors of which it has its own version.

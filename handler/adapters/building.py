@@ -166,14 +166,11 @@ class _Builder:
 
     def adapter(self, name: str) -> Adapter:
         base, edits = self.base, self.edits
-        linears = {owner: edit for owner, edit in edits.items() if is_linear(base.modules[owner])}
         tables = [owner for owner in edits if isinstance(base.modules[owner], nn.Embedding)]
         adapter = Adapter(
             name,
             self.folder,
             {base.modules[owner]: edit for owner, edit in edits.items()},
-            {owner: edit.low_rank for owner, edit in linears.items() if edit.low_rank},
-            plain=all(owner in linears and edit.plain for owner, edit in edits.items()),
             mixes_when_padded=all(owner in base.token_tables for owner in tables),
             supplies=frozenset(self.saved.base | self.saved.copies),
         )

@@ -12,7 +12,7 @@ from .sets import WeightSet, read_headers, weight_sets
 # The libraries read these as plain UTF-8, and pass over some of them in silence when that fails.
 _READ_BY_LIBRARIES = {
     *(CONFIG, PIPELINE_CONFIG, GENERATION_CONFIG, "scheduler_config.json", "model.safetensors.index.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 }
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"

@@ -1,49 +1,22 @@
-"""Tiny models of the families whose modules are not all plain linear layers, and multimodal ones."""
+"""The same tiny decoder as a text model and as a multimodal one, and adapters for each."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests import tiny
+from tests.tiny_families import FAMILIES
 
-_LINEAR_ATTENTION = {
-    "head_dim": 16,
-    "layer_types": ["linear_attention", "full_attention"],
-    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
-    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
-}
-_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-FAMILIES = {
-    "qwen3_5_text": _LINEAR_ATTENTION,
-    "qwen3_next": _LINEAR_ATTENTION | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "deepseek_v3": _EXPERTS
-    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-    | {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}
-    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
-    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "llama4_text": {"head_dim": 16, "num_local_experts": 4, "intermediate_size_mlp": 128},
-    "gemma4_text": {
-        "head_dim": 16,
-        "global_head_dim": 16,
-        "layer_types": ["sliding_attention", "full_attention"],
-        "vocab_size_per_layer_input": tiny.VOCABULARY,
-        "hidden_size_per_layer_input": 8,
-    },
-    "qwen3_moe": _EXPERTS | {"num_experts": 4},
-}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _PICTURE = {"image_size": 28, "patch_size": 14}
 # The text model's type and shape, and the vision tower's shape.
 MULTIMODAL = {
     "qwen3_5": (
-        "qwen3_5_text",
-        _LINEAR_ATTENTION,
+        *FAMILIES["qwen3.5"],
         {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64},
     ),
     "gemma3": ("gemma3_text", {"head_dim": 16}, _TOWER | _PICTURE),
     "llama4": (
-        "llama4_text",
-        FAMILIES["llama4_text"],
+        *FAMILIES["llama4"],
         _TOWER
         | _PICTURE
         | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),

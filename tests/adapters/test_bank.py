@@ -26,36 +26,36 @@ BASES = {
     "gemma3": {"model_type": "gemma3_text", "head_dim": 16},
 }
 EMBEDDINGS = ["embed_tokens", "lm_head"]
-# The base, the options, and whether the adapter is plain.
+# The base and the options.
 CASES = {
-    "ordinary": ("llama", {}, True),
-    "rslora": ("llama", {"use_rslora": True}, True),
-    "patterns": ("llama", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"1\.mlp\..*": 3}}, True),
-    "regex": ("llama", {"target_modules": r".*\.(q|up)_proj", "exclude_modules": ["0.mlp.up_proj"]}, True),
-    "first layer": ("llama", {"target_modules": ["v_proj"], "layers_to_transform": 0}, True),
-    "layers": ("gpt2", {"target_modules": ["c_fc"], "layers_to_transform": [1], "layers_pattern": "h"}, True),
-    **{init: ("llama", {"init_lora_weights": init}, True) for init in ("orthogonal", "mica", "nora")},
-    "velora": ("llama", {"velora_config": {"num_groups": 4}}, True),
-    "conv1d": ("gpt2", {"fan_in_fan_out": True}, True),
-    "head": ("tied", {"target_modules": ["lm_head"]}, True),
-    "dora": ("tied", {"use_dora": True}, False),
-    "dora conv1d biases": ("gpt2", {"use_dora": True, "bias": "all"}, False),
-    "dora embedding": ("gemma3", {"use_dora": True, "target_modules": EMBEDDINGS}, False),
-    "lora_bias": ("tied", {"lora_bias": True, "bias": "lora_only"}, False),
-    "all biases": ("gpt2", {"bias": "all", "target_modules": ["c_attn"]}, False),
-    "embedding": ("llama", {"target_modules": [*EMBEDDINGS, "q_proj"]}, False),
-    "scaled embedding": ("gemma3", {"target_modules": ["embed_tokens"]}, False),
-    "tied embedding": ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, False),
-    "saved apart": ("tied", {"modules_to_save": EMBEDDINGS}, False),
-    "saved head": ("tied", {"modules_to_save": ["lm_head"]}, False),
-    "saved embedding": ("gemma3", {"modules_to_save": ["embed_tokens"]}, False),
-    "saved tied": ("tied", {"modules_to_save": EMBEDDINGS, "ensure_weight_tying": True}, False),
-    "saved norms": ("gemma3", {"modules_to_save": ["q_norm", "norm", "input_layernorm"]}, False),
-    "saved conv1d": ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["c_proj", "ln_f"]}, False),
-    "saved block": ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}, False),
-    "tokens": ("llama", {"trainable_token_indices": [5, 9]}, False),
-    "tied tokens": ("gemma3", {"trainable_token_indices": [5, 9]}, False),
-    "tokens apart": ("tied", {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [7, 8]}}, False),
+    "ordinary": ("llama", {}),
+    "rslora": ("llama", {"use_rslora": True}),
+    "patterns": ("llama", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"1\.mlp\..*": 3}}),
+    "regex": ("llama", {"target_modules": r".*\.(q|up)_proj", "exclude_modules": ["0.mlp.up_proj"]}),
+    "first layer": ("llama", {"target_modules": ["v_proj"], "layers_to_transform": 0}),
+    "layers": ("gpt2", {"target_modules": ["c_fc"], "layers_to_transform": [1], "layers_pattern": "h"}),
+    **{init: ("llama", {"init_lora_weights": init}) for init in ("orthogonal", "mica", "nora")},
+    "velora": ("llama", {"velora_config": {"num_groups": 4}}),
+    "conv1d": ("gpt2", {"fan_in_fan_out": True}),
+    "head": ("tied", {"target_modules": ["lm_head"]}),
+    "dora": ("tied", {"use_dora": True}),
+    "dora conv1d biases": ("gpt2", {"use_dora": True, "bias": "all"}),
+    "dora embedding": ("gemma3", {"use_dora": True, "target_modules": EMBEDDINGS}),
+    "lora_bias": ("tied", {"lora_bias": True, "bias": "lora_only"}),
+    "all biases": ("gpt2", {"bias": "all", "target_modules": ["c_attn"]}),
+    "embedding": ("llama", {"target_modules": [*EMBEDDINGS, "q_proj"]}),
+    "scaled embedding": ("gemma3", {"target_modules": ["embed_tokens"]}),
+    "tied embedding": ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "saved apart": ("tied", {"modules_to_save": EMBEDDINGS}),
+    "saved head": ("tied", {"modules_to_save": ["lm_head"]}),
+    "saved embedding": ("gemma3", {"modules_to_save": ["embed_tokens"]}),
+    "saved tied": ("tied", {"modules_to_save": EMBEDDINGS, "ensure_weight_tying": True}),
+    "saved norms": ("gemma3", {"modules_to_save": ["q_norm", "norm", "input_layernorm"]}),
+    "saved conv1d": ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["c_proj", "ln_f"]}),
+    "saved block": ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}),
+    "tokens": ("llama", {"trainable_token_indices": [5, 9]}),
+    "tied tokens": ("gemma3", {"trainable_token_indices": [5, 9]}),
+    "tokens apart": ("tied", {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [7, 8]}}),
 }
 
 
@@ -76,7 +76,7 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 @pytest.mark.parametrize("case", CASES)
 def test_an_option_gives_pefts_logits(case, packed, bases, tmp_path):
-    base, options, plain = copy.deepcopy(CASES[case])  # PEFT edits the lists that it is given.
+    base, options = copy.deepcopy(CASES[case])  # PEFT edits the lists that it is given.
     folder = tiny.lora(bases[base], tmp_path, **options)
     model = tiny.reference_model(bases[base])
     of_base, expected = logits(model), logits(tiny.reference_model(bases[base], folder))
@@ -88,7 +88,6 @@ def test_an_option_gives_pefts_logits(case, packed, bases, tmp_path):
     bank = AdapterBank(model)
     adapter = bank.load("it", folder)
 
-    assert adapter.plain == plain
     with bank.route([(adapter, 3)]):
         assert_same(logits(model), expected)
     with bank.route([(adapter, 1), (None, 1), (adapter, 1)]):
@@ -206,10 +205,12 @@ def test_routes_nest_and_end_after_an_exception(loaded):
 
 
 def test_low_rank_pairs_are_pefts_weight_changes(loaded):
-    _, bank, references = loaded
+    model, bank, references = loaded
+    names = {module: name for name, module in model.named_modules()}
     reference = references[bank["two"]].get_base_model()
-    assert len(bank["two"].low_rank) == 4
-    for name, pair in bank["two"].low_rank.items():
+    assert len(bank["two"].edits) == 4
+    for module, edit in bank["two"].edits.items():
+        name, pair = names[module], edit.low_rank
         assert_same(pair.b @ pair.a, reference.get_submodule(name).get_delta_weight("default"))
 
 
@@ -218,7 +219,7 @@ def test_replacing_and_unloading_leave_nothing_behind(tiny_llama, tiny_adapters)
     bank = AdapterBank(model)
     first, second = bank.load("it", tiny_adapters["one"]), bank.load("it", tiny_adapters["two"])
     assert first.uid != second.uid
-    assert {name for name, each in model.named_modules() if each._forward_hooks} == set(second.low_rank)
+    assert {each for each in model.modules() if each._forward_hooks} == set(second.edits)
     bank.unload("it")
     assert not any(module._forward_hooks for module in model.modules())
 

@@ -14,7 +14,8 @@ from marula.adapters.merging import merge_adapter
 from marula.errors import ModelError
 from marula.settings import Settings
 from tests import tiny
-from tests.adapters.models import CASES, CLASSES, FAMILIES, both_classes
+from tests.adapters.models import CASES, CLASSES, both_classes
+from tests.tiny_families import family_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -72,9 +73,11 @@ def test_lora_on_fused_experts_merges_into_the_other_class(bases, tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", ["qwen3.5", "qwen3-next", "lfm2", "deepseek-v3", "gpt-oss", "llama4", "gemma4", "qwen3-moe"]
+)
 def test_all_linear(family, tmp_path):
-    base = tiny.causal_lm(tmp_path / "base", family, **FAMILIES[family])
+    base = family_model(tmp_path / "base", family)
     # PEFT cannot run a LoRA on Llama 4's router.
     folder = tiny.lora(base, tmp_path / "lora", exclude_modules=["router"] if "llama4" in family else None)
     assert_applies_and_merges(tiny.reference_model(base), folder, logits(tiny.reference_model(base, folder)))
@@ -90,7 +93,7 @@ def test_lora_on_a_router_is_refused_with_the_way_out(bases, tmp_path):
 
 
 def test_lora_on_single_experts_from_before_they_were_fused(tmp_path):
-    base = tiny.causal_lm(tmp_path / "base", "qwen3_moe", **FAMILIES["qwen3_moe"])
+    base = family_model(tmp_path / "base", "qwen3-moe", num_experts=4)
     trained, tensors = tiny.reference_model(base).requires_grad_(False), {}
     for number, layer in enumerate(trained.model.layers):
         for expert in range(4):

@@ -60,7 +60,9 @@ def test_other_conventions_than_the_sources_fail(file, content, cause, source, t
     assert cause in checks["answers of base"]["detail"]
 
 
-@pytest.mark.parametrize(("misread", "cause"), [({}, "agreement"), ({"top_p": 0.5}, "top_p=0.9")])
+@pytest.mark.parametrize(
+    ("misread", "cause"), [({}, "agreement"), ({"eos_token_id": 2}, "token 7"), ({"top_p": 0.5}, "top_p=0.9")]
+)
 def test_a_server_that_misreads_the_right_files_fails(misread, cause, source, tmp_path, verify, monkeypatch):
     read = generation_defaults.GenerationDefaults.__init__
 
