@@ -13,6 +13,7 @@ from ..errors import MarulaError, UsageError
 COMMANDS = {
     "serve": "Serve a model or an archive.",
     "predict": "Ask a local server or a Vertex AI endpoint.",
+    "eval": "Rank checkpoints on held-out data.",
     "pack": "Write a model and its adapters to a .mar.",
     "verify": "Prove that a .mar is whole and answers as the trained model does.",
     "shard": "Split or re-split safetensors.",

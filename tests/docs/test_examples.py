@@ -47,6 +47,7 @@ def test_the_tutorial(tiny_llama, tmp_path, monkeypatch, capsys):
     text = manual.text_of("tutorial").replace(HUB_MODEL, str(tiny_llama))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(*manual.blocks(text, "python"))
+    (tmp_path / "held-out.jsonl").write_text(*manual.blocks(text, "json"))
     printed, server = {}, None
     with contextlib.ExitStack() as running:
         for program, *words in manual.commands(text, "sh"):
@@ -61,6 +62,7 @@ def test_the_tutorial(tiny_llama, tmp_path, monkeypatch, capsys):
                 printed.setdefault(words[0], []).append(marula(words + address, capsys))
         assert "Ready" in server.log
 
+    assert "marula pack ./pirate" in printed["eval"][0]
     assert "text-generation" in printed["inspect"][0]
     assert "model_store/pirate.mar" in printed["pack"][0]
     verdict = "verified" if shutil.which("java") else "partly verified"
