@@ -65,19 +65,19 @@ class _OneFolder:
         return "marula"
 
 
-class _NamedFolder(_OneFolder, caching.UserProvidedCacheLocator):  # type: ignore[misc]
+class _NamedFolder(_OneFolder, caching.UserProvidedCacheLocator):
     pass
 
 
-class _UserFolder(_OneFolder, caching.UserWideCacheLocator):  # type: ignore[misc]
+class _UserFolder(_OneFolder, caching.UserWideCacheLocator):
     pass
 
 
-class _Entries(caching.CompileResultCacheImpl):  # type: ignore[misc]
+class _Entries(caching.CompileResultCacheImpl):
     _locator_classes = (_NamedFolder, caching.InTreeCacheLocator, _UserFolder)
 
 
-class _ContentCache(caching.FunctionCache):  # type: ignore[misc]
+class _ContentCache(caching.FunctionCache):
     _impl_class = _Entries
 
     def _index_key(self, signature: Any, generator: Any) -> str:

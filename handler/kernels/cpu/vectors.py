@@ -15,7 +15,7 @@ _FLOATS = ir.VectorType(ir.FloatType(), PANEL)
 _I32 = ir.IntType(32)
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class _VectorType(types.Type):
     pass
 
 
