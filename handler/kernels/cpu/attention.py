@@ -141,14 +141,14 @@ def _attend(
     for index in range(lines * width):
         floats(sums)[index] = 0
 
-    begin = _first_visible(np.int64(positions[first_line // group]), scoring)
-    end = np.int64(kv_lengths[(first_line + lines - 1) // group])
+    begin = _first_visible(int(positions[first_line // group]), scoring)
+    end = int(kv_lengths[(first_line + lines - 1) // group])
     for origin in range(begin // BLOCK * BLOCK, end, _SEGMENT):
         segment = (origin, max(origin, begin), min(origin + _SEGMENT, end))
         _score_keys(layout, lines, segment, pages, head_dim, scratch)
         for line in range(lines):
             row, member = divmod(first_line + line, group)
-            position, own = np.int64(positions[row]), scores + line * _SCORE_STRIDE
+            position, own = int(positions[row]), scores + line * _SCORE_STRIDE
             start = min(max(origin, _first_visible(position, scoring)), segment[2])
             stop = max(start, min(kv_lengths[row], segment[2]))
             visible = floats(own + 4 * (start - origin))

@@ -101,10 +101,8 @@ def attend(
     kv_head, first_line = tl.program_id(0) // pieces, tl.program_id(0) % pieces * LINES
     row, lines = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1) * GROUP
     busy = first_line < lines
-    first_row, last_row = (
-        row + first_line // GROUP,
-        row + (tl.minimum(first_line + LINES, lines) - 1) // GROUP,
-    )
+    first_row = row + first_line // GROUP
+    last_row = row + (tl.minimum(first_line + LINES, lines) - 1) // GROUP
     # Some line sees each key in [start, stop), and every line sees those in [common_start, common_stop).
     start = _first_visible(tl.load(positions + first_row, busy, 0), window, chunk)
     common_start = _first_visible(tl.load(positions + last_row, busy, 0), window, chunk)
@@ -158,9 +156,9 @@ def attend(
     if partial is not None:  # noqa: SIM102 (the first is decided when compiling)
         if parts > 1:
             unit = tile * tl.num_programs(0) + tl.program_id(0)
-            shared = partial + (unit * tl.num_programs(2) * LINES + line - first_line) * (
-                PADDED_VALUE_DIM + 4
-            )
+            # A line's sums are followed by its running max and denominator, and padded to 16 bytes.
+            first_split = unit * tl.num_programs(2) * LINES + line - first_line
+            shared = partial + first_split * (PADDED_VALUE_DIM + 4)
             mine = shared + split * LINES * (PADDED_VALUE_DIM + 4)
             tl.store(mine + value_dim, sums, real)
             tl.store(mine + PADDED_VALUE_DIM, running_max, real)

@@ -28,7 +28,8 @@ _INTERPRETER = DeviceLimits((8, 9), 101_376, 58)
 def _read_limits(device: torch.device) -> DeviceLimits:
     if device.type != "cuda":
         return _INTERPRETER
-    card = torch.cuda.get_device_properties(device)
+    # Torch's type stubs lack the opt-in limit, which is the one that Triton holds kernels to.
+    card: Any = torch.cuda.get_device_properties(device)
     shared_memory = card.shared_memory_per_block if torch.version.hip else card.shared_memory_per_block_optin
     return DeviceLimits((card.major, card.minor), shared_memory, card.multi_processor_count)
 
