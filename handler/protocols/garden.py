@@ -44,10 +44,11 @@ class Garden(Predict):
     def prediction(self, result: Json, index: int) -> Any:
         if self._output in _ANSWER_FIELDS:
             return result[_ANSWER_FIELDS[self._output]]
-        if "text" not in result:
+        # The dialect has no words for a call.
+        if "text" not in result or "tool_calls" in result:
             return result
         prompt = self.instances[index].get("prompt")
-        if index in self._raw or prompt is None:
+        if index in self._raw or not isinstance(prompt, str):
             return result["text"]
         output = result["text"].strip("\n")
         return f"Prompt:\n{prompt.strip()}\nOutput:\n{output}"

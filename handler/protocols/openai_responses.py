@@ -10,10 +10,10 @@ from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
 from .base import Call, TypedEvent
 from .openai_base import Body, OpenAiCodec, without_nulls
+from .openai_response_input import NO_STATE, chat_messages, chat_tool
 from .openai_text import WHOLE_CONTEXT
 
 _STORED = ("previous_response_id", "conversation", "prompt", "store", "background")
-_NO_STATE = "Marula stores no conversations or responses; send the whole history in input"
 # For each kind of item that holds text: its id's prefix, the type of its part, and its key in a delta.
 _TEXT_ITEMS = {
     "reasoning": ("rs", "reasoning_text", "reasoning_content"),
@@ -74,15 +74,15 @@ class Responses(OpenAiCodec):
     def __init__(self, body: Json, call: Call) -> None:
         for name in _STORED:
             if body.get(name):
-                raise BadRequest(_NO_STATE, name)
+                raise BadRequest(NO_STATE, name)
         fields, options = self.read(_ResponsesBody, body, call, needs="chat")
         system = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
         chosen, wanted = fields.tool_choice, fields.text.format or _Format()
         schemas = {"json_schema": wanted.content, "json_object": {"type": "object"}}
         own = {
-            "messages": system + _messages(fields.input),
-            "tools": [_nested(tool, f"tools.{number}") for number, tool in enumerate(fields.tools)],
-            "tool_choice": chosen if isinstance(chosen, str) else _nested(chosen, "tool_choice"),
+            "messages": system + chat_messages(fields.input),
+            "tools": [chat_tool(tool, f"tools.{number}") for number, tool in enumerate(fields.tools)],
+            "tool_choice": chosen if isinstance(chosen, str) else chat_tool(chosen, "tool_choice"),
             "json_schema": schemas.get(wanted.type),
             "reasoning_effort": fields.reasoning.effort,
             "max_tokens": fields.max_output_tokens,
@@ -208,60 +208,3 @@ def _id(prefix: str) -> str:
 
 def _was_cut(result: Json) -> bool:
     return bool(result["finish_reason"] == "length")
-
-
-def _nested(tool: Json, place: str) -> Json:
-    if tool.get("type") != "function":
-        raise BadRequest("only the type function is supported", place)
-    return {"type": "function", "function": {name: value for name, value in tool.items() if name != "type"}}
-
-
-def _messages(items: list[Json]) -> list[Json]:
-    """The reasoning, text and calls of one turn are items of their own here, and one message in a chat."""
-    messages: list[Json] = []
-
-    def turn_without(*keys: str) -> Json:
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or any(key in last for key in keys):
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    for number, item in enumerate(items):
-        kind, place = item.get("type") or "message", f"input.{number}"
-        if kind == "reasoning":
-            parts = _content(item.get("content") or item.get("summary") or [], place)
-            text = parts if isinstance(parts, str) else "".join(str(part.get("text")) for part in parts)
-            turn_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-        elif kind == "function_call":
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
-            turn_without().setdefault("tool_calls", []).append(
-                {"id": item.get("call_id"), "function": function}
-            )
-        elif kind == "function_call_output":
-            content = _content(item.get("output"), place)
-            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
-        elif kind != "message" or "role" not in item:
-            stored = kind == "item_reference" or (kind == "message" and "id" in item)
-            raise BadRequest(
-                _NO_STATE if stored else "give a message, reasoning, a call or its output", place
-            )
-        elif item["role"] == "assistant":
-            turn_without("content")["content"] = _content(item.get("content"), place)
-        else:
-            messages.append({"role": item["role"], "content": _content(item.get("content"), place)})
-    return messages
-
-
-def _content(given: Any, place: str) -> str | list[Json]:
-    if isinstance(given, str):
-        return given
-    if not isinstance(given, list) or not all(isinstance(part, dict) for part in given):
-        raise BadRequest("its content must be a string or a list of parts", place)
-    return [
-        {"type": "image_url", "image_url": {"url": part.get("image_url")}}
-        if part.get("type") == "input_image"
-        else {"type": "text", "text": part.get("text")}
-        if str(part.get("type")).endswith("text")
-        else part
-        for part in given
-    ]

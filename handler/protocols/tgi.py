@@ -45,6 +45,8 @@ class Tgi(Predict):
         }
         if "inputs" not in given:
             raise BadRequest("every instance needs it, if one has it", "inputs")
+        if not isinstance(given["inputs"], str):
+            raise BadRequest("must be a string", "inputs")
         for name, native in _NATIVE_NAMES.items():
             if name in given and native in given:
                 raise BadRequest(f"give only one of {name} and {native}", name)

@@ -1,5 +1,6 @@
 """Turning a job's chosen tokens into its events. The tasks that write text share this."""
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -7,12 +8,17 @@ from typing import Any
 from ..engine.sampling import SampledToken
 from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
-from ..text.detokenizer import Detokenizer, StopStrings, special_tokens
-from ..text.logprobs import Logprobs
+from ..text.detokenizer import Detokenizer, StopStrings, quickest_decoder, special_tokens
+from ..text.logprobs import Logprobs, TokenTexts
 from ..text.response_parser import AnswerParser
 from .base import Job
 
 _NOT_FINITE = "the model's logits are not finite: its weights are broken, or overflow in this precision"
+
+
+@functools.lru_cache(maxsize=16)
+def _token_texts(tokenizer: Any) -> TokenTexts:
+    return TokenTexts(quickest_decoder(tokenizer))
 
 
 class Answer:
@@ -43,7 +49,7 @@ class Answer:
         self._watches_text = bool(stop_strings or (parser and parser.one_call))
         self._undecoded: list[int] = []
         self._text: list[str] = parser.text if parser else []
-        self._logprobs = Logprobs.of(tokenizer)
+        self._logprobs = Logprobs(_token_texts(tokenizer))
         self._prompt_logprobs: Json = {}
         # How much of each part the deltas have passed on.
         self._told = dict.fromkeys(("text", "reasoning_content", "tool_calls", "logprobs"), 0)
@@ -54,7 +60,7 @@ class Answer:
         """Begin with the prompt. `scores` are those of its tokens after the first."""
         self._text.append(text)
         if scores is not None:
-            logprobs = self._prompt_logprobs["prompt_logprobs"] = Logprobs.of(self._tokenizer)
+            logprobs = self._prompt_logprobs["prompt_logprobs"] = Logprobs(self._logprobs.vocabulary)
             for token, scored in zip(tokens, [SampledToken(tokens[0]), *scores], strict=True):
                 logprobs.append(token, math.nan if scored.logprob is None else scored.logprob, scored.top)
 

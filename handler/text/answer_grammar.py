@@ -104,6 +104,8 @@ class AnswerGrammar:
         # Left free, a model may go on inventing arguments.
         closed = {"additionalProperties": False} if "properties" in schema else {}
         schema = {"type": "object"} | closed | schema
+        # For its limits, which hold in every format.
+        enforceable(schema, "tools")
         if isinstance(syntax.arguments, Tags):
             return self._tagged(syntax.arguments, schema)
         return self._gemma(schema, schema) if syntax.arguments == "gemma" else self._json(schema, schema)
@@ -120,7 +122,7 @@ class AnswerGrammar:
         for name, value in plain["properties"].items():
             forms = " | ".join(self._bare(branch, schema, tags.after) for branch in branches(value, schema))
             optional = "" if name in plain.get("required", ()) else "?"
-            members.append(f"({self._literal(tags.before, name)} ({forms})){optional}")
+            members.append(self._rule(f"{self._literal(tags.before, name)} ({forms})") + optional)
         return " ".join(members)
 
     def _bare(self, schema: Json, root: Json, after: str) -> str:

@@ -4,6 +4,9 @@ import json
 from functools import cached_property
 from typing import Literal
 
+from transformers.utils.chat_parsing import ResponseParser
+
+from ..errors import BadRequest
 from ..messages import Json
 from .chat_template import SAMPLE_ARGUMENTS, SAMPLE_TOOLS, ChatTemplate
 from .response_formats import (
@@ -67,7 +70,13 @@ class ChatFormat:
     @cached_property
     def _own_syntax(self) -> ResponseSyntax | None:
         own = getattr(self._tokenizer, "response_template", None)
-        return ResponseSyntax(own, self.added_tokens) if own else None
+        if not own:
+            return None
+        try:
+            ResponseParser(own, "")
+        except ValueError as error:
+            raise BadRequest(f"the model's response_template is broken: {error}", "messages") from None
+        return ResponseSyntax(own, self.added_tokens)
 
     @cached_property
     def _syntax_with_tools(self) -> ResponseSyntax:

@@ -160,7 +160,9 @@ class ChatTemplate:
         """The marker that the template writes after an answer. A model that was trained on it ends there."""
         chat = [*_ASKED, {"role": "assistant", "content": _SAMPLE, "reasoning_content": "sample thought"}]
         before, _, after = self._tried(list(map(self._with_content, chat))).partition(_SAMPLE)
-        added = [re.escape(token) for token in self.tokenizer.get_added_vocab() if token.strip()]
+        added = [
+            re.escape(token) for token in self.tokenizer.get_added_vocab() if token.strip() and token in after
+        ]
         # Some fine-tunes spell the marker out in ordinary tokens.
         patterns = [*sorted(added, key=len, reverse=True), r"<\|\w+\|>"]
         within = before.rpartition("sample thought")[2] if "sample thought" in before else ""

@@ -19,6 +19,12 @@ def _cleans_up(tokenizer: Any) -> bool:
     return " ." not in tokenizer.decode(tokenizer.encode("a .", add_special_tokens=False))
 
 
+def quickest_decoder(tokenizer: Any) -> Any:
+    """Where transformers adds nothing to the Rust decoder, going round it saves most of the time."""
+    adds_nothing = type(tokenizer)._decode is TokenizersBackend._decode and not _cleans_up(tokenizer)
+    return tokenizer.backend_tokenizer if adds_nothing else tokenizer
+
+
 @functools.lru_cache(maxsize=64)
 def special_tokens(tokenizer: Any) -> dict[str, int]:
     return {added.content: token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
@@ -42,9 +48,7 @@ class Detokenizer:
     ) -> None:
         self._hidden = _hidden(tokenizer, kept) if kept else None
         self._cleans_up = _cleans_up(tokenizer)
-        # Where transformers adds nothing to the Rust decoder, going round it saves most of the time.
-        adds_nothing = type(tokenizer)._decode is TokenizersBackend._decode and not self._cleans_up
-        self._tokenizer = tokenizer.backend_tokenizer if adds_nothing else tokenizer
+        self._tokenizer = quickest_decoder(tokenizer)
         # A token's text depends on its neighbours, so each is decoded behind those last shown.
         # A character has up to four bytes, so one of these tails starts at a whole one.
         for length in range(4, 8):

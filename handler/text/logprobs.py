@@ -16,6 +16,7 @@ from ..messages import Json, LazyJson
 
 # About what one token and its score take as JSON.
 _ENTRY_BYTES = 64
+_Row = tuple["array[int]", "array[float]"]
 
 
 class _Memo(dict[int, Any]):
@@ -37,17 +38,17 @@ class Style:
 NATIVE = Style(lambda token, text: {"token": text, "token_id": token}, "top")
 
 
-class _Vocabulary:
+class TokenTexts:
     """Each token's text, and the start of its JSON in each style, made when first needed."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, decoder: Any) -> None:
+        self._decode = functools.partial(decoder.decode, skip_special_tokens=False)
         self.texts = _Memo(self._text)
         self._heads: dict[Style, _Memo] = {}
 
     def _text(self, token: int) -> str:
         # Alone, a token would lose its leading space.
-        alone, twice = self._tokenizer.decode([token]), self._tokenizer.decode([token, token])
+        alone, twice = self._decode([token]), self._decode([token, token])
         return str(twice[len(alone) :] if twice == f"{alone} {alone}" else alone)
 
     def heads(self, style: Style) -> _Memo:
@@ -57,21 +58,14 @@ class _Vocabulary:
         return self._heads.setdefault(style, _Memo(head))
 
 
-_vocabulary = functools.lru_cache(maxsize=16)(_Vocabulary)
 _ascii = functools.partial(to_json, ensure_ascii=True, inf_nan_mode="null")
 
 
 class Logprobs(LazyJson):
     """For each position, its token and then its alternatives. A token with no score has NaN."""
 
-    def __init__(
-        self, vocabulary: _Vocabulary, style: Style, rows: "list[tuple[array[int], array[float]]]"
-    ) -> None:
-        self.vocabulary, self.style, self.rows = vocabulary, style, rows
-
-    @classmethod
-    def of(cls, tokenizer: Any) -> "Logprobs":
-        return cls(_vocabulary(tokenizer), NATIVE, [])
+    def __init__(self, vocabulary: TokenTexts, style: Style = NATIVE, rows: Iterable[_Row] = ()) -> None:
+        self.vocabulary, self.style, self.rows = vocabulary, style, list(rows)
 
     def append(self, token: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> None:
         tokens, values = zip((token, logprob), *top, strict=True)

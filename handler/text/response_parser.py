@@ -16,6 +16,8 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALLS = "tool_calls"
 # Content in these syntaxes shows by itself whether it is complete.
 _SELF_DELIMITING = ("json", "python-call-list")
+# A part of a schema with more choices or keywords is left whole, or references could multiply the work.
+_MOST_BRANCHES = 16
 
 
 class ResponseSyntax:
@@ -50,7 +52,11 @@ class ResponseSyntax:
             return []
         template = {"start_anchor_pattern": r"\A", "fields": {_CALLS: field}}
         try:
-            types = {tool["function"]["name"]: _argument_types(tool["function"]) for tool in tools}
+            types = {
+                tool["function"]["name"]: _argument_types(tool["function"])
+                for tool in tools
+                if tool["function"]["name"] in opening + body
+            }
             typed = [{"name": name, "parameters": {"properties": each}} for name, each in types.items()]
             found = parse_response(opening + body + closing, template, prefix="", tools=typed)[_CALLS]
             functions = [each["function"] for each in (found if isinstance(found, list) else [found])]
@@ -99,6 +105,8 @@ def branches(schema: Any, root: Json, depth: int = 4) -> list[Json]:
     """The schemas of which a value must match one, with local references followed and types listed apart."""
     if not isinstance(schema, dict):
         return [{}]
+    if len(schema) > _MOST_BRANCHES:
+        return [schema]
     rest = {key: value for key, value in schema.items() if key not in ("title", "description", "default")}
     if depth and list(rest) == ["$ref"] and str(rest["$ref"]).startswith("#/"):
         target: Any = root
@@ -106,11 +114,14 @@ def branches(schema: Any, root: Json, depth: int = 4) -> list[Json]:
             target = target.get(step) if isinstance(target, dict) else None
         return branches(target, root, depth - 1) if target is not None else [rest]
     choices = rest.get("anyOf", rest.get("oneOf"))
-    if depth and len(rest) == 1 and isinstance(choices, list):
-        # Two levels at most, or references could multiply the work.
+    if depth and len(rest) == 1 and isinstance(choices, list) and len(choices) <= _MOST_BRANCHES:
         return [branch for choice in choices for branch in branches(choice, root, min(depth - 1, 1))]
     kinds = rest.get("type")
-    return [rest | {"type": kind} for kind in kinds] if isinstance(kinds, list) else [rest]
+    return (
+        [rest | {"type": kind} for kind in kinds]
+        if isinstance(kinds, list) and len(kinds) <= _MOST_BRANCHES
+        else [rest]
+    )
 
 
 def _argument_types(function: Json) -> Json:
