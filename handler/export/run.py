@@ -100,7 +100,7 @@ class _Export:
         self.options, self.quantization = options, settings.quantization
         self.base, self.adapter = sources.model, sources.adapters.get(DEFAULT_ADAPTER)
         self.task = settings.task_name or detect_task(
-            FolderSource(self.base), self.adapter and FolderSource(self.adapter)
+            FolderSource(self.base), FolderSource(self.adapter) if self.adapter else None
         )
         self.description = describe(self.task)
         if not self.description.auto_class:

@@ -28,6 +28,7 @@ def dry_run(task: TaskDescription, config: Any, source: Source) -> Any:
                 state_dict={each.name: torch.empty(each.shape, device="meta") for each in tensors},
                 key_mapping={re.escape(COMPILED_PREFIX): ""},
                 device_map="meta",
+                use_kernels=False,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )

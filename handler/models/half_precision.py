@@ -48,8 +48,8 @@ def widen(model: Any, spec: ModelSpec) -> None:
     for module in model.modules():
         if isinstance(module, PackedLinear):
             module.pose_as(torch.empty(0))
-        if hasattr(config := getattr(module, "config", None), "dtype"):
-            module.config.dtype = config.dtype and torch.float32
+        if getattr(getattr(module, "config", None), "dtype", None):
+            module.config.dtype = torch.float32
     state = model.state_dict()
     for tensor in _stored_floats(spec):
         if tensor.dtype == "F32":
