@@ -19,6 +19,7 @@ from ..descriptions import TEXT_GENERATION, describe
 from ..errors import ModelError, UsageError
 from ..models.files import explained, load_config
 from ..models.loading import load_for
+from ..models.servable import check_adapter_task, refuse_foreign_head
 from ..quantization.base import stored_config
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import FolderSource
@@ -36,7 +37,7 @@ from ..tasks.loading import load_tokenizer
 from ..tasks.text_classification.labels import Labels
 from ..upkeep.checkpoints import TRAINER_STATE
 from ..weights.checks import check_complete
-from ..weights.configs import CONFIG, GENERATION_CONFIG
+from ..weights.configs import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, read_config
 from ..weights.kind import detect_task
 from ..weights.sets import weight_sets
 from ..weights.sources import Sources
@@ -107,6 +108,10 @@ class _Export:
             raise UsageError(f"a {self.task} model cannot be exported; use `marula shard` or `marula pack`")
         self.calibration, self.measured = read_passages(options.text)
 
+        if self.adapter:
+            check_adapter_task(read_config(self.adapter / ADAPTER_CONFIG), self.adapter, self.description)
+        else:
+            refuse_foreign_head(read_config(self.base / CONFIG), self.base, self.description)
         check_complete(self.base)
         with explained(str(self.base)):
             stored_dtype, count = _stored_weights(self.base)

@@ -90,7 +90,8 @@ def _check_model(
     if stored and mode not in QUANTIZATION_MODES.names() and not known.knows_quantization(str(mode)):
         raise ModelError(f"{model.uri} is quantized with {mode}, which no installed package reads")
     if not has_adapters:
-        _check_head(model, architecture_of(config), tensors, task)
+        refuse_foreign_head(config, model.uri, task)
+        _require_head(model, tensors, task)
     if not any(map(_TOKENIZER_FILE.fullmatch, model.files)):
         raise ModelError(
             f"{model.uri} holds no tokenizer. Add its files with tokenizer.save_pretrained(folder)."
@@ -118,11 +119,14 @@ def _check_class(model: Source, config: Config, task: TaskDescription, has_own_c
     raise _cannot_do(model, config, task)
 
 
-def _check_head(model: Source, architecture: str | None, tensors: list[str], task: TaskDescription) -> None:
-    if has_foreign_head(task, architecture):
+def refuse_foreign_head(config: Config, place: object, task: TaskDescription) -> None:
+    if has_foreign_head(task, architecture := architecture_of(config)):
         raise ModelError(
-            f"{model.uri} is a {architecture}: its head was trained for another task than {task.name}"
+            f"{place} is a {architecture}: its head was trained for another task than {task.name}"
         )
+
+
+def _require_head(model: Source, tensors: list[str], task: TaskDescription) -> None:
     heads = set(task.head_modules).difference(_SHARED_WITH_PRETRAINING)
     if heads and tensors and all(heads.isdisjoint(name.split(".")) for name in tensors):
         raise ModelError(

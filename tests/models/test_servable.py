@@ -139,6 +139,12 @@ def test_deploy_holds_the_headers_against_the_model(change, cause, tiny_llama, t
     assert str(deployed.value) == str(served.value)
 
 
+def test_export_does_not_pass_a_tagger_off_as_a_classifier(tiny_llama, tmp_path, capsys):
+    decoder_tagger(tiny_llama, tmp_path / "tagger")
+    assert marula("export", tmp_path / "tagger", "--task", CLASSIFY, "-o", tmp_path / "out") != 0
+    assert "head was trained for another task" in capsys.readouterr().err
+
+
 def test_a_remote_model_is_refused_before_it_is_fetched(tiny_llama, tmp_path, monkeypatch, capsys):
     float8(tiny_llama, tmp_path / "model")
     monkeypatch.setenv("MARULA_CACHE_DIR", str(tmp_path / "cache"))
