@@ -64,7 +64,11 @@ class Finder:
         settings = name_base(settings)
         if self.base and settings.adapter and not is_archive(uri):
             settings = settings.model_copy(update={"model": self.base})
-        places = {"model": _absolute(settings.model), "adapter": _absolute(settings.adapter), "adapters": {}}
+        places: dict[str, Any] = {
+            "model": _absolute(settings.model),
+            "adapter": _absolute(settings.adapter),
+            "adapters": {},
+        }
         return Candidate(name, uri, settings.model_copy(update=places), step)
 
     def _in(self, uri: str) -> Iterator[Candidate]:
