@@ -49,6 +49,13 @@ class BlockPool:
         self._ref_counts[block] += 1
         return block
 
+    def share(self, block: int) -> None:
+        """Hold a block that is held already."""
+        self._ref_counts[block] += 1
+
+    def is_shared(self, block: int) -> bool:
+        return self._ref_counts[block] > 1
+
     def register(self, block: int, digest: bytes) -> None:
         """Offer a block for reuse. It is not written again."""
         if digest not in self._by_digest:

@@ -1,6 +1,7 @@
-"""Choosing how a decoder is run: the fastest way that answers as the plain model does."""
+"""Choosing how a model that writes text is run: the fastest way that answers as the plain model does."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,10 @@ from ..kernels import portable
 from ..kernels.backends import native_backend
 from ..kernels.interface import KernelBackend
 from ..models.check import Unsupported, first_working
-from ..models.context_length import context_length
-from ..models.paged_model import PagedModel, trace_decoder
+from ..models.context_length import context_length, seq2seq_length
+from ..models.paged_model import PagedModel
+from ..models.paged_seq2seq import PagedSeq2Seq
 from ..models.parts.rope import LengthScaling
-from ..models.parts.trace import Call
 from ..settings import Settings
 from .cuda_graphs import CudaGraphs, GraphShape, padding_step
 from .generate_engine import GenerateEngine, leave_sampling_to_marula
@@ -25,6 +26,7 @@ from .sampling import Draw, SamplingParams, sample, warm_up
 from .scheduler import MAX_SCORED_ROWS
 from .sequence import Engine
 from .sizing import Sizes, choose_sizes, step_limits
+from .solo_engine import SoloEngine
 from .trial import Trial, trial_layout
 
 log = logging.getLogger(__name__)
@@ -38,18 +40,30 @@ def build_engine(
     model: Any, bank: AdapterBank, settings: Settings, sequences: int, quantization: str | None
 ) -> Engine:
     """The model belongs to the engine from here on."""
-    config = model.config.get_text_config()
-    context = context_length(config, settings.max_model_len)
-    leave_sampling_to_marula(model)
+    config, is_seq2seq = model.config.get_text_config(decoder=True), model.config.is_encoder_decoder
+    if is_seq2seq:
+        context = max(
+            seq2seq_length(model.config, side, settings.max_model_len) for side in ("encoder", "decoder")
+        )
+    else:
+        context = context_length(config, settings.max_model_len)
+        leave_sampling_to_marula(model)
     # Only transformers' eager attention applies a soft cap.
     if getattr(config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
     reasons: list[str] = []
-    trace = first_working([partial(trace_decoder, model)], reasons)
-    trial = Trial(model, trace, exact=model.dtype == torch.float32 and not quantization)
-    paged = trace and _fastest_model(model, trace, bank, settings, trial, reasons)
+    kind = PagedSeq2Seq if is_seq2seq else PagedModel
+    trace = first_working([partial(kind.trace, model)], reasons)
+    trial = Trial(model, trace, context, exact=model.dtype == torch.float32 and not quantization)
+    paged = (
+        _fastest_model(partial(kind, model, trace, bank), model.device, settings, trial, reasons)
+        if trace
+        else None
+    )
     if not paged:
         log.warning("Running through transformers' generate, which is slower, because %s", reasons[-1])
+        if is_seq2seq:
+            return SoloEngine(model, bank, context, reasons[-1])
         # transformers scales RoPE by the longest row of a batch.
         scaling = LengthScaling.of(config)
         batches = not (scaling and context > scaling.threshold) and first_working([trial.check_padding], [])
@@ -57,7 +71,9 @@ def build_engine(
 
     warm_up(paged.devices[-1], config.vocab_size, paged.kernels.activation_type(model.dtype))
     workspace = _peak_step_bytes(paged, sequences)
-    sizes = choose_sizes(paged, context, sequences, settings.kv_cache_size, settings.speculation, workspace)
+    sizes = choose_sizes(
+        paged, context, sequences, settings.kv_cache_size, settings.speculation and not is_seq2seq, workspace
+    )
     runner = ModelRunner(paged, sizes.cache)
     if uses_cuda_graphs(paged):
         runner.graphs = first_working([partial(_capture_graphs, runner, sizes, settings, trial)], reasons)
@@ -78,12 +94,16 @@ def uses_cuda_graphs(model: PagedModel) -> bool:
 
 
 def _fastest_model(
-    model: Any, trace: Call, bank: AdapterBank, settings: Settings, trial: Trial, reasons: list[str]
+    make: Callable[..., PagedModel],
+    device: torch.device,
+    settings: Settings,
+    trial: Trial,
+    reasons: list[str],
 ) -> PagedModel | None:
     slots = len(settings.named_adapters) + settings.max_loaded_adapters + 1
 
     def checked(kernels: KernelBackend, fuse: bool) -> PagedModel:
-        paged = PagedModel(model, trace, bank, kernels, slots, fuse)
+        paged = make(kernels, slots, fuse)
         try:
             paged.install()
             trial.check(ModelRunner(paged, trial_layout(paged)))
@@ -92,7 +112,7 @@ def _fastest_model(
             raise
         return paged
 
-    native = first_working([partial(native_backend, model.device)], reasons)
+    native = first_working([partial(native_backend, device)], reasons)
     ways = [
         partial(checked, each, fuse) for each in filter(None, (native, portable)) for fuse in (True, False)
     ]

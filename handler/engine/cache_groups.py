@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ..kernels.interface import BLOCK
 from .block_pool import BlockPool
@@ -14,7 +15,12 @@ def block_digest(sequence: Sequence, index: int) -> bytes:
     digests = sequence.digests
     while (known := len(digests)) <= index:
         start, stop = known * BLOCK, (known + 1) * BLOCK
-        origin = (sequence.adapter and sequence.adapter.uid, sequence.cache_salt, sequence.rope_length)
+        origin = (
+            sequence.adapter and sequence.adapter.uid,
+            sequence.cache_salt,
+            sequence.rope_length,
+            sequence.source,
+        )
         digest = hashlib.sha256(digests[-1] if digests else repr(origin).encode())
         digest.update(array("i", sequence.tokens[start:stop]))
         for span in sequence.embeddings:
@@ -30,6 +36,8 @@ class Reach:
 
     window: int = 0
     chunk: int = 0
+    # Cross-attention: the blocks hold the source's keys and values, and not the sequence's own.
+    source: bool = False
 
     @property
     def limit(self) -> int:
@@ -99,6 +107,24 @@ class KvGroup:
         for index in range(before // BLOCK, sequence.computed // BLOCK):
             self.pool.register(blocks.ids[index], block_digest(sequence, index))
         self._release_before(blocks, self.reach.first_block(sequence.computed))
+
+    def fork(self, beams: list[Sequence], parents: list[Sequence]) -> dict[int, int]:
+        """Give each beam its parent's blocks. Returns the blocks to copy on write, each with its original."""
+        inherited, copies = [list(self.held[parent].ids) for parent in parents], {}
+        for block in chain.from_iterable(inherited):
+            self.pool.share(block)
+        for block in chain.from_iterable(self.held[beam].ids for beam in beams):
+            self.pool.release(block)
+        for beam, ids in zip(beams, inherited, strict=True):
+            if not self.reach.source and beam.computed % BLOCK and self.pool.is_shared(original := ids[-1]):
+                ids[-1] = self.pool.allocate()
+                copies[ids[-1]] = original
+                self.pool.release(original)
+            blocks = self.held[beam]
+            changed = (each for each in enumerate(ids) if [each[1]] != blocks.ids[each[0] : each[0] + 1])
+            self._table_updates.update((blocks.offset + index, block) for index, block in changed)
+            blocks.ids = ids
+        return copies
 
     def _release_before(self, blocks: _Blocks, first: int) -> None:
         for block in blocks.ids[blocks.first : first]:

@@ -27,6 +27,12 @@ class CacheLayout:
         return -(-self.context_length // BLOCK)
 
 
+def most_needed(sequence: Sequence) -> tuple[int, int]:
+    """The table rows and the blocks that it can come to hold, with all its beams."""
+    rows = sequence.beam_search.width if sequence.beam_search else 1
+    return rows, rows * -(-(sequence.prompt_length + sequence.max_tokens - 1) // BLOCK)
+
+
 class CacheManager:
     def __init__(self, layout: CacheLayout) -> None:
         self._layout = layout
@@ -38,35 +44,77 @@ class CacheManager:
         ]
         pool = BlockPool(layout.state_slots, layout.max_snapshots)
         self.states = StateGroup(pool, layout.snapshot_interval) if layout.state_slots else None
-        self._whole = [group for group in self.groups if not group.reach.limit]
-        self._partial = [group for group in self.groups if group.reach.limit]
+        self._source = next((group for group in self.groups if group.reach.source), None)
+        self._own = [group for group in self.groups if group is not self._source]
+        self._whole = [group for group in self._own if not group.reach.limit]
+        self._partial: list[KvGroup | StateGroup] = [group for group in self._own if group.reach.limit]
+        self._partial += [self.states] if self.states else []
         self._free_offsets = [row * layout.table_width for row in reversed(range(layout.sequences))]
         # Where each running sequence's row starts within each group's table.
         self.table_offsets: dict[Sequence, int] = {}
+        # The table rows and blocks that are promised to each encoder-decoder's sequence.
+        self._reserved: dict[Sequence, tuple[int, int]] = {}
+        # For the runner: the sequences whose sources are to be encoded, and the blocks to copy first.
+        self.unencoded: list[Sequence] = []
+        self.block_copies: dict[int, int] = {}
 
     def open(self, sequence: Sequence) -> bool:
-        """Give it a row of the table and a state slot, or return False."""
+        """Give it a row of the table, a state slot and the blocks of its source, or return False."""
         if not self._free_offsets or (self.states and not self.states.pool.available):
             return False
-        offset = self.table_offsets[sequence] = self._free_offsets.pop()
-        for index, group in enumerate(self.groups):
-            group.open(sequence, index * self._layout.sequences * self._layout.table_width + offset)
+        if self._source and not self._reserve(sequence, self._source):
+            return False
+        self._open_rows(sequence)
+        if self._source:
+            self._source.extend(sequence, self._source.missing(sequence, len(sequence.source)))
+            self.unencoded.append(sequence)
         if self.states:
             self.states.open(sequence)
         return True
 
+    def _open_rows(self, sequence: Sequence) -> None:
+        offset = self.table_offsets[sequence] = self._free_offsets.pop()
+        for index, group in enumerate(self.groups):
+            group.open(sequence, index * self._layout.sequences * self._layout.table_width + offset)
+
+    def _reserve(self, sequence: Sequence, source: KvGroup) -> bool:
+        """Beams move in step, and cannot be preempted one by one. So it starts only with room to finish."""
+        rows, blocks = (
+            sum(each) for each in zip(most_needed(sequence), *self._reserved.values(), strict=True)
+        )
+        if rows > self._layout.sequences or any(blocks > group.pool.capacity for group in self._own):
+            return False
+        if len(sequence.source) > source.pool.available * BLOCK:
+            return False
+        self._reserved[sequence] = most_needed(sequence)
+        return True
+
     def close(self, sequence: Sequence) -> None:
         self._free_offsets.append(self.table_offsets.pop(sequence))
-        for group in (*self.groups, *filter(None, [self.states])):
+        self._reserved.pop(sequence, None)
+        for group in self.groups:
             group.close(sequence)
+        if self.states:
+            self.states.close(sequence)
         sequence.computed = 0
+
+    def fork(self, beams: list[Sequence], parents: list[Sequence]) -> None:
+        """Let each beam go on from its parent's cache."""
+        for beam in beams:
+            if beam not in self.table_offsets:
+                self._open_rows(beam)
+        digests = [list(parent.digests) for parent in parents]
+        for beam, own in zip(beams, digests, strict=True):
+            beam.computed, beam.digests = parents[0].computed, own
+        for group in self.groups:
+            self.block_copies |= group.fork(beams, parents)
 
     def extend(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for the sequence to grow to `tokens`, or change nothing and return False."""
         in_reach = min(tokens, sequence.computed + self._layout.max_chunk)
         wanted = [
             (group, missing)
-            for group in self.groups
+            for group in self._own
             if (missing := group.missing(sequence, in_reach if group.reach.limit else tokens)) > 0
         ]
         if wanted and any(missing > group.pool.available for group, missing in wanted):
@@ -84,12 +132,13 @@ class CacheManager:
         for group in self._whole:
             misses = (at for at in range(start, longest) if block_digest(sequence, at) not in group.pool)
             longest = next(misses, longest)
-        others = [*self._partial, *filter(None, [self.states])]
         if self.states and longest > start:
             self.states.held[sequence].branch = longest * BLOCK
         for stop in range(longest, start, -1):
-            if all(each.has_prefix(sequence, start, stop) for each in others):
-                for each in (*self._whole, *others):
+            if all(each.has_prefix(sequence, start, stop) for each in self._partial):
+                for group in self._whole:
+                    group.take_prefix(sequence, start, stop)
+                for each in self._partial:
                     each.take_prefix(sequence, start, stop)
                 sequence.computed = stop * BLOCK
                 break
@@ -99,7 +148,7 @@ class CacheManager:
         """Note that more of its tokens have been computed."""
         before = sequence.computed
         sequence.computed += tokens
-        for group in self.groups:
+        for group in self._own:
             group.advance(sequence, before)
         if self.states:
             self.states.advance(sequence)

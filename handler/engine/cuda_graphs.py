@@ -62,7 +62,9 @@ def padding_step(model: PagedModel, shape: GraphShape, max_logit_rows: int) -> S
 def _list_lengths(model: PagedModel, shape: GraphShape, max_logit_rows: int) -> dict[str, int]:
     rows, sequences = shape.rows, min(shape.rows, max_logit_rows)
     adapter_runs = min(rows, _MAX_ADAPTERS + rows // ADAPTER_RUN) if shape.lora_rank else 0
-    return dict.fromkeys(("tokens", "positions", "kv_lengths", "table_offsets", "rope_lengths"), rows) | {
+    return dict.fromkeys(
+        ("tokens", "positions", "kv_lengths", "table_offsets", "source_lengths", "rope_lengths"), rows
+    ) | {
         "position_ids": rows * model.position_axes,
         "decode_tiles": 2 * sequences,
         "prefill_tiles": 2 * (2 + rows // 16) if shape.prefill else 0,

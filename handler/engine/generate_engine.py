@@ -87,6 +87,9 @@ class GenerateEngine:
         self._groups: dict[Generation, list[Sequence]] = {}
         self._live: dict[Sequence, Generation] = {}
 
+    def check_room(self, sequence: Sequence) -> None:
+        """Its cache grows as it needs to."""
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 

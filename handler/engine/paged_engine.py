@@ -1,14 +1,19 @@
 """The autoregressive executor: each step schedules, runs the model, samples and updates."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..adapters.bank import AdapterBank
+from ..errors import BadRequest
+from ..kernels.interface import BLOCK
 from ..messages import Json
 from ..models.parts.rope import LengthScaling
+from .beam_search import BeamSearch
+from .cache_manager import most_needed
 from .drafts import Drafter
 from .runner import ModelRunner
 from .sampling import Draw, SampledToken, start_sampling, token_logprobs
@@ -22,6 +27,7 @@ class _Launched:
     chunks: list[Chunk]
     # It waits for the device.
     finish_sampling: Callable[[], list[SampledToken]]
+    beam_logits: dict[BeamSearch, Tensor]
 
 
 class PagedEngine:
@@ -35,8 +41,22 @@ class PagedEngine:
         self._rope_scaling = LengthScaling.of(runner.model.model.config.get_text_config())
         self._launched: _Launched | None = None
         self._drafters: dict[Sequence, Drafter] = {}
+        # The sequence that was added is its search's first beam.
+        self._beams: dict[BeamSearch, list[Sequence]] = {}
         self._drafted = self._accepted = 0
         self._has_served = False
+
+    def check_room(self, sequence: Sequence) -> None:
+        needed = most_needed(sequence)[1] * BLOCK
+        room = BLOCK * min(self._sizes.cache.blocks.values())
+        if len(sequence.source) > self.context_length:
+            raise BadRequest(
+                f"it has {len(sequence.source)} tokens, and the KV cache has room for {room}", "prompt"
+            )
+        if sequence.source and needed > room:
+            raise BadRequest(
+                f"with its beams it needs room for {needed} tokens, and there is {room}", "max_tokens"
+            )
 
     def add(self, sequence: Sequence) -> None:
         scaling = self._rope_scaling
@@ -44,11 +64,15 @@ class PagedEngine:
             sequence.rope_length = scaling.threshold + 1 if scaling.recomputes else sequence.prompt_length
         self._scheduler.add(sequence)
         self._drafters[sequence] = Drafter()
+        if sequence.beam_search:
+            self._beams[sequence.beam_search] = [sequence]
         self._has_served = True
 
     def remove(self, sequence: Sequence) -> None:
         self._drafters.pop(sequence, None)
-        self._scheduler.remove(sequence)
+        beams = self._beams.pop(sequence.beam_search, []) if sequence.beam_search else [sequence]
+        for beam in beams:
+            self._scheduler.remove(beam)
 
     @torch.inference_mode()
     def update_adapters(self) -> None:
@@ -95,8 +119,11 @@ class PagedEngine:
         logits = self.runner(chunks)
         if any(chunk.scored_rows for chunk in chunks):
             logits = _score_prompts(logits, chunks)
+        beam_logits = {}
+        if self._beams:
+            chunks, logits, beam_logits = _set_beams_apart(chunks, logits)
         draws = [draw for chunk in chunks for draw in _draws(chunk)]
-        return _Launched(chunks, start_sampling(logits, draws) if draws else list)
+        return _Launched(chunks, start_sampling(logits, draws) if draws else list, beam_logits)
 
     def _collect(self, launched: _Launched) -> list[tuple[Sequence, list[SampledToken]]]:
         sampled, first, advanced = launched.finish_sampling(), 0, []
@@ -109,7 +136,29 @@ class PagedEngine:
                     self.remove(sequence)
                 elif self._tokens_until_rope_changes(sequence) < 0:
                     self._recompute_with_long_rope(sequence)
+        for search, logits in launched.beam_logits.items():
+            if (beams := self._beams.get(search)) and (answer := self._advance_beams(search, beams, logits)):
+                advanced.append((beams[0], answer))
+                self.remove(beams[0])
         return advanced
+
+    def _advance_beams(self, search: BeamSearch, beams: list[Sequence], logits: Tensor) -> list[SampledToken]:
+        """The best beam's tokens, once the search has ended."""
+        if answer := search.advance(logits):
+            return answer
+        for beam in beams:
+            self._cache.advance(beam, 1)
+        first, parents = beams[0], [beams[row] for row in search.parents]
+        beams += [
+            replace(first, tokens=first.tokens[: first.prompt_length], status=Status.WAITING)
+            for _ in parents[len(beams) :]
+        ]
+        self._scheduler.fork(beams[: len(parents)], parents)
+        while len(beams) > len(parents):
+            self._scheduler.remove(beams.pop())
+        for beam, live in zip(beams, search.live, strict=True):
+            beam.tokens = live.tokens
+        return []
 
     def _tokens_until_rope_changes(self, sequence: Sequence) -> int:
         scaling = self._rope_scaling
@@ -156,7 +205,8 @@ class PagedEngine:
 
 def _score_prompts(logits: Tensor, chunks: list[Chunk]) -> Tensor:
     """Record the scores of prompt tokens, and return the rows of logits that are left to sample from."""
-    row, left = 0, []
+    row = 0
+    left: list[int] = []
     for chunk in chunks:
         sequence, start = chunk.sequence, chunk.sequence.computed
         if chunk.scored_rows and sequence.prompt_logprobs is not None:
@@ -167,6 +217,17 @@ def _score_prompts(logits: Tensor, chunks: list[Chunk]) -> Tensor:
         left += range(row + chunk.scored_rows, row + chunk.logit_rows)
         row += chunk.logit_rows
     return logits[left]
+
+
+def _set_beams_apart(
+    chunks: list[Chunk], logits: Tensor
+) -> tuple[list[Chunk], Tensor, dict[BeamSearch, Tensor]]:
+    """The chunks and the logits that are left to sample from, and each search's logits."""
+    rows: dict[BeamSearch | None, list[int]] = defaultdict(list)
+    for row, chunk in enumerate(each for each in chunks for _ in range(each.sampled_rows)):
+        rows[chunk.sequence.beam_search].append(row)
+    searches = {search: logits[own] for search, own in rows.items() if search}
+    return [chunk for chunk in chunks if not chunk.sequence.beam_search], logits[rows[None]], searches
 
 
 def _draws(chunk: Chunk) -> list[Draw]:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..devices import made_current
 from ..models.paged_model import PagedModel
+from ..models.paged_seq2seq import PagedSeq2Seq
 from ..models.parts.context import Route
-from .cache_groups import Reach
 from .cache_manager import CacheLayout, CacheManager
 from .cuda_graphs import CudaGraphs
 from .sequence import Chunk
+from .sizing import reach_of
 from .step import Step, logit_route, token_route
 
 
@@ -28,7 +29,7 @@ class ModelRunner:
         }
         attention, groups = model.attention, list(layout.blocks)
         for layer in attention.layers.values():
-            reach = Reach(layer.window, layer.chunk)
+            reach = reach_of(model, layer)
             layer.block_table = self._block_tables[layer.device].split(size)[groups.index(reach)]
             if source := attention.sources.get(layer):
                 layer.keys, layer.values = source.keys, source.values
@@ -46,6 +47,8 @@ class ModelRunner:
         hooked, embeddings = not uids.isdisjoint(lora.hooked), _embeddings(chunks)
         with made_current(self.device), ExitStack() as stack:
             self._update_block_tables()
+            self._copy_blocks()
+            self._encode_sources()
             if hooked:
                 routes = (self._hooked(route(chunks)) for route in (token_route, logit_route))
                 stack.enter_context(model.with_hooked_adapters(*routes))
@@ -69,6 +72,22 @@ class ModelRunner:
             for device, table in self._block_tables.items():
                 places, blocks = pairs.to(device, non_blocking=True)
                 table[places] = blocks
+
+    def _copy_blocks(self) -> None:
+        if copies := self.cache.block_copies:
+            targets, originals = torch.tensor([list(copies), list(copies.values())], device=self.device)
+            for layer in self.model.attention.layers.values():
+                for cache in (layer.keys, layer.values) if layer.writes_cache else ():
+                    cache.index_copy_(0, targets, cache.index_select(0, originals))
+            copies.clear()
+
+    def _encode_sources(self) -> None:
+        if self.cache.unencoded and isinstance(self.model, PagedSeq2Seq):
+            offsets, new = self.cache.table_offsets, self.cache.unencoded
+            self.cache.unencoded = []
+            for adapter in dict.fromkeys(each.adapter for each in new):
+                own = [each for each in dict.fromkeys(new) if each.adapter is adapter and each in offsets]
+                self.model.encode([each.source for each in own], [offsets[each] for each in own], adapter)
 
 
 def _embeddings(chunks: list[Chunk]) -> list[tuple[int, Tensor]]:

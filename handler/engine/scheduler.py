@@ -8,6 +8,8 @@ from .sequence import Chunk, Sequence, Status
 
 # Each row that scores a prompt token holds a logit for every token of the vocabulary.
 MAX_SCORED_ROWS = 256
+# A step encodes about this many source tokens at most, so that running answers do not stall for long.
+_MAX_SOURCE_TOKENS = 2048
 
 
 class Scheduler:
@@ -39,6 +41,15 @@ class Scheduler:
         sequence.status = Status.WAITING
         self.waiting.appendleft(sequence)
 
+    def fork(self, beams: list[Sequence], parents: list[Sequence]) -> None:
+        """Let each beam go on from its parent. New beams run beside the first."""
+        self._cache.fork(beams, parents)
+        if new := [beam for beam in beams if beam.status is Status.WAITING]:
+            place = self._running.index(beams[len(beams) - len(new) - 1]) + 1
+            self._running[place:place] = new
+            for beam in new:
+                beam.status = Status.RUNNING
+
     def schedule(self) -> list[Chunk]:
         self._grow_running()
         self._admit()
@@ -63,7 +74,9 @@ class Scheduler:
             index += 1
 
     def _admit(self) -> None:
-        while self.waiting and self._cache.open(sequence := self.waiting[0]):
+        encoded = 0
+        while self.waiting and encoded < _MAX_SOURCE_TOKENS and self._cache.open(sequence := self.waiting[0]):
+            encoded += len(sequence.source)
             reused = self._cache.reuse_prefix(sequence)
             if not self._cache.extend(sequence, len(sequence.tokens)):
                 self._cache.close(sequence)

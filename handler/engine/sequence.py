@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ..adapters.bank import Adapter
+    from .beam_search import BeamSearch
     from .sampling import SampledToken, SamplingParams
 
 
@@ -47,6 +48,10 @@ class Sequence:
     embeddings: tuple[InputEmbeddings, ...] = ()
     # [axis, prompt token], where RoPE's positions are not 0, 1, 2... The answer goes on from the highest.
     position_ids: list[list[int]] | None = None
+    # The encoder's input, in an encoder-decoder. `tokens` are then the decoder's.
+    source: list[int] = field(default_factory=list)
+    # With one, the engine runs a copy for each beam, and gives the best one's tokens at the end.
+    beam_search: "BeamSearch | None" = None
     prompt_length: int = field(init=False)
     status: Status = Status.WAITING
     # The first `computed` tokens are in the cache.
@@ -113,6 +118,9 @@ class Engine(Protocol):
 
     # The most tokens that one sequence may have.
     context_length: int
+
+    def check_room(self, sequence: Sequence) -> None:
+        """Raise BadRequest if the cache could never hold it. Any thread may ask."""
 
     def add(self, sequence: Sequence) -> None: ...
 

@@ -9,7 +9,7 @@ import torch
 
 from ..devices import free_memory, runs_bfloat16_natively
 from ..errors import UsageError
-from ..kernels.interface import BLOCK
+from ..kernels.interface import BLOCK, AttentionLayer
 from ..models.paged_model import PagedModel
 from .cache_groups import Reach
 from .cache_manager import CacheLayout
@@ -34,6 +34,10 @@ class Sizes:
     overlap_scheduling: bool
 
 
+def reach_of(model: PagedModel, layer: AttentionLayer) -> Reach:
+    return Reach(layer.window, layer.chunk, layer in model.attention.cross)
+
+
 def step_limits(device: torch.device) -> tuple[int, int]:
     """The most prefill rows in a step that also decodes, and in one that does not."""
     if device.type == "cuda":
@@ -56,8 +60,8 @@ def choose_sizes(
     block_bytes: dict[Reach, int] = defaultdict(int)
     on_device: Counter[torch.device] = Counter()
     for layer in model.attention.layers.values():
-        if layer.writes_cache:
-            block_bytes[Reach(layer.window, layer.chunk)] += model.kernels.block_bytes(layer)
+        if layer not in model.attention.sources:
+            block_bytes[reach_of(model, layer)] += model.kernels.block_bytes(layer)
             on_device[layer.device] += model.kernels.block_bytes(layer)
     state_bytes, device = sum(layer.state_bytes for layer in model.state_layers), model.devices[0]
     if cache_bytes is None:

@@ -26,6 +26,7 @@ class Step:
     positions: list[int] = field(default_factory=list)
     kv_lengths: list[int] = field(default_factory=list)
     table_offsets: list[int] = field(default_factory=list)
+    source_lengths: list[int] = field(default_factory=list)
     rope_lengths: list[int] = field(default_factory=list)
     # [row, axis]
     position_ids: list[int] = field(default_factory=list)
@@ -55,6 +56,7 @@ class Step:
             step.positions += positions
             step.kv_lengths += lengths
             step.table_offsets += [cache.table_offsets[sequence]] * rows
+            step.source_lengths += [len(sequence.source)] * rows
             step.rope_lengths += (
                 [max(each, sequence.rope_length) for each in lengths] if sequence.rope_length else lengths
             )
@@ -107,17 +109,19 @@ class Step:
         """The tensors that lie in a copy of what `flatten` gave."""
         at = dict(self._places())
         tiles = flat[at["decode_tiles"].start : at["prefill_tiles"].stop].view(-1, 2)
+        attention = AttentionBatch(
+            positions=flat[at["positions"]],
+            kv_lengths=flat[at["kv_lengths"]],
+            table_offsets=flat[at["table_offsets"]],
+            tiles=tiles,
+            single_tiles=len(self.decode_tiles) // 2,
+        )
         return StepTensors(
             tokens=flat[at["tokens"]],
             position_ids=flat[at["position_ids"]].view(len(self.tokens), -1).T,
             rope_lengths=flat[at["rope_lengths"]],
-            attention=AttentionBatch(
-                positions=flat[at["positions"]],
-                kv_lengths=flat[at["kv_lengths"]],
-                table_offsets=flat[at["table_offsets"]],
-                tiles=tiles,
-                single_tiles=len(self.decode_tiles) // 2,
-            ),
+            attention=attention,
+            cross_attention=replace(attention, kv_lengths=flat[at["source_lengths"]]),
             states=StateBatch(flat[at["state_runs"]].view(-1, 3), flat[at["save_slots"]]),
             logit_rows=None if len(self.logit_rows) == len(self.tokens) else flat[at["logit_rows"]],
             adapter_runs=flat[at["adapter_runs"]].view(-1, 3),

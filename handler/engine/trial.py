@@ -1,4 +1,4 @@
-"""The start-up check for decoders: two steps, over several blocks and with a LoRA, beside the plain model."""
+"""The start-up check of the paged engine: prefill and decode, over several blocks and with a LoRA."""
 
 import inspect
 from contextlib import ExitStack, closing
@@ -15,21 +15,21 @@ from ..models.check import require_same
 from ..models.paged_model import TRACED_TOKENS, PagedModel, float32_activations
 from ..models.parts.projection import is_projection
 from ..models.parts.trace import Call
-from .cache_groups import Reach
 from .cache_manager import CacheLayout
 from .generate_engine import Generation
 from .runner import ModelRunner
 from .sampling import SamplingParams
 from .sequence import Chunk, Sequence
+from .sizing import reach_of
 
-_LONG, _SHORT = BLOCK + 1, 3
+_SHORT = 3
 # About one decoder layer's worth.
 _ADAPTED_LAYERS = 8
-TRIAL_RANK = 2
+_RANK = 2
 
 
 def trial_layout(model: PagedModel) -> CacheLayout:
-    reaches = sorted({Reach(layer.window, layer.chunk) for layer in model.attention.layers.values()})
+    reaches = sorted({reach_of(model, layer) for layer in model.attention.layers.values()})
     state_slots = 2 if model.state_layers else 0
     return CacheLayout(2, 2 * BLOCK, dict.fromkeys(reaches, 3), 0, 2 * BLOCK, state_slots)
 
@@ -37,11 +37,14 @@ def trial_layout(model: PagedModel) -> CacheLayout:
 class Trial:
     """It must be made while the model is still plain. Without a trace, the short prompt has no LoRA."""
 
-    def __init__(self, model: Any, trace: Call | None, exact: bool) -> None:
+    def __init__(self, model: Any, trace: Call | None, context_length: int, exact: bool) -> None:
         self._model, self._exact = model, exact
+        self._long = max(_SHORT, min(BLOCK + 1, context_length - 1))
         vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
-        self._tokens = [(37 * index + 11) % vocabulary for index in range(1, _LONG + 2)]
-        self._edits = _made_up_lora(trace) if trace else {}
+        # The lowest ids are special, and some models count positions otherwise after a padding token.
+        self._tokens = [4 + 37 * index % (vocabulary - 4) for index in range(1, self._long + 2)]
+        self._source = self._tokens[-5:] if model.config.is_encoder_decoder else []
+        self._edits = _made_up_lora(trace, model.dtype) if trace else {}
         # [step, sequence, vocabulary]
         self._expected = self._plain_logits(widened=trace is not None and model.device.type == "cpu")
 
@@ -50,7 +53,7 @@ class Trial:
             if widened:
                 # As in the engine, so that less of the difference is the plain model's own rounding.
                 hooks.enter_context(float32_activations(self._model))
-            long = self._last_two_logits(_LONG + 1)
+            long = self._last_two_logits(self._long + 1)
             for layer, edit in self._edits.items():
                 hooks.enter_context(
                     layer.register_forward_hook(lambda _, x, out, edit=edit: edit.apply(out, x[0]))
@@ -59,20 +62,27 @@ class Trial:
 
     def _last_two_logits(self, length: int) -> Tensor:
         ids = torch.tensor([self._tokens[:length]], device=self._model.device)
+        if self._source:
+            logits: Tensor = self._model(
+                input_ids=ids.new_tensor([self._source]), decoder_input_ids=ids
+            ).logits
+            return logits[0, -2:]
         fewer = (
             {"logits_to_keep": 2}
             if "logits_to_keep" in inspect.signature(self._model.forward).parameters
             else {}
         )
-        logits: Tensor = self._model(input_ids=ids, use_cache=False, **fewer).logits
+        logits = self._model(input_ids=ids, use_cache=False, **fewer).logits
         return logits[0, -2:]
 
     def check(self, runner: ModelRunner, with_lora: bool = True) -> None:
         """Prefill of two packed prompts, and then a decode step."""
         adapter, projections = Adapter("trial", Path(), self._edits), runner.model.projections
         pair = [
-            Sequence(self._tokens[:_LONG], 2, SamplingParams(), cache_salt=b"trial"),
-            Sequence(self._tokens[:_SHORT], 2, SamplingParams(), adapter),
+            Sequence(
+                self._tokens[: self._long], 2, SamplingParams(), cache_salt=b"trial", source=self._source
+            ),
+            Sequence(self._tokens[:_SHORT], 2, SamplingParams(), adapter, source=self._source),
         ][: 1 + with_lora]
         projections.set_adapters([adapter] if with_lora else [])
         for sequence in pair:
@@ -94,21 +104,25 @@ class Trial:
     def check_padding(self) -> bool:
         """Whether `generate` gives a short prompt the same logits beside a long one as alone."""
         short = self._last_two_logits(_SHORT + 1)[1]
-        with closing(Generation(self._model, [self._tokens[:_LONG], self._tokens[:_SHORT]], 2)) as generation:
+        with closing(
+            Generation(self._model, [self._tokens[: self._long], self._tokens[:_SHORT]], 2)
+        ) as generation:
             generation.advance()
-            logits = generation.advance([self._tokens[_LONG], self._tokens[_SHORT]])
+            logits = generation.advance([self._tokens[self._long], self._tokens[_SHORT]])
         require_same(logits, torch.stack((self._expected[1, 0], short)), self._exact)
         return True
 
 
-def _made_up_lora(trace: Call) -> dict[Any, Edit]:
+def _made_up_lora(trace: Call, dtype: torch.dtype) -> dict[Any, Edit]:
     """It changes the outputs of the first linear layers by about as much as they hold."""
     edits = {}
-    for call in [call for call in trace.walk() if is_projection(call, TRACED_TOKENS)][:_ADAPTED_LAYERS]:
+    for call in [call for call in trace.walk() if is_projection(call, TRACED_TOKENS, dtype)][
+        :_ADAPTED_LAYERS
+    ]:
         x, out = call.input.float(), call.output.float()
-        a, b = (torch.arange(TRIAL_RANK * each.shape[-1], device=out.device).sin() for each in (x, out))
-        a, b = a.view(TRIAL_RANK, -1), b.view(-1, TRIAL_RANK)
+        a, b = (torch.arange(_RANK * each.shape[-1], device=out.device).sin() for each in (x, out))
+        a, b = a.view(_RANK, -1), b.view(-1, _RANK)
         b *= 0.5 * out.norm() / (x.to(out.device) @ a.T @ b.T).norm().clamp(min=1e-6)
-        dtype = torch.float32 if out.device.type == "cpu" else call.output.dtype
-        edits[call.module] = Edit(low_rank=LowRank(a.to(dtype), b.to(dtype)))
+        own = torch.float32 if out.device.type == "cpu" else dtype
+        edits[call.module] = Edit(low_rank=LowRank(a.to(own), b.to(own)))
     return edits

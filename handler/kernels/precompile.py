@@ -11,7 +11,6 @@ from .gating import Gate
 from .interface import LORA_ENTRY, AttentionBatch, AttentionLayer
 from .recurrent import ConvLayer, DeltaRuleLayer, StateBatch
 from .sampling import ROW_OPTIONS
-from .slot_attention import SlotLists
 
 
 def precompile() -> None:
@@ -31,7 +30,6 @@ def precompile() -> None:
 
     operations.fused_add_rms_norm(x, None, x[0], 1e-6)
     operations.act_and_mul(x, "silu")
-    SlotLists([np.arange(1)], x.device).attend(x[None], torch.zeros(1, 2, 1, 96), 1, None)
     zero, one_row = torch.zeros(1, dtype=torch.int32), torch.tensor([[0, 0, 1]], dtype=torch.int32)
     operations.add_lora(x, x, torch.zeros(1, 1, LORA_ENTRY, dtype=torch.int64), one_row, 1)
     for dtype in (torch.float32, torch.bfloat16):

@@ -4,11 +4,13 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..adapters.bank import AdapterBank
 from ..kernels.interface import KernelBackend
@@ -31,26 +33,20 @@ TRACED_TOKENS = 5
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def trace_decoder(model: Any) -> Call:
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        raise Unsupported("it does not take packed positions")
-    tracer, positions = Tracer(), _traced_positions(model)
-    # Its advice to install other kernels is for the plain layers, which are about to be replaced.
-    advice = logging.getLogger("transformers.integrations.hub_kernels")
-    with redirected_attention(model), replaced(advice, "disabled", True):
-        return tracer.run(model, lambda: _forward(model, 7 * positions, positions[None], tracer.attend))
-
-
 def _traced_positions(model: Any) -> Tensor:
-    return torch.arange(1, 3 * TRACED_TOKENS, 3, device=model.device)
+    return torch.arange(1, 2 * TRACED_TOKENS, 2, device=model.device)
 
 
-def _forward(model: Any, tokens: Tensor, position_ids: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+def _decode(model: Any, tokens: Tensor, position_ids: Tensor) -> Tensor:
+    positions = position_ids.long() if len(position_ids) == 1 else position_ids[:, None].long()
+    logits: Tensor = model(input_ids=tokens.long()[None], position_ids=positions, use_cache=False).logits
+    return logits[0]
+
+
+def _attending_with(attend: Callable[..., Tensor], forward: Callable[[], Tensor]) -> Tensor:
     before = attend_with.set(attend)
     try:
-        positions = position_ids.long() if len(position_ids) == 1 else position_ids[:, None].long()
-        logits: Tensor = model(input_ids=tokens.long()[None], position_ids=positions, use_cache=False).logits
-        return logits[0]
+        return forward()
     finally:
         attend_with.reset(before)
 
@@ -69,9 +65,14 @@ class PagedModel:
     ) -> None:
         self.model, self._bank, self.kernels = model, bank, kernels
         self._context = context = ForwardContext(kernels)
-        config, calls = model.config.get_text_config(), list(trace.walk())
+        config, calls = self.language_model(model).config, list(trace.walk())
         self.attention = PagedAttention([call for call in calls if call.attention], config, context)
-        self.projections = Projections(context, TRACED_TOKENS, adapter_slots)
+        if self.attention.cross and not model.config.is_encoder_decoder:
+            raise Unsupported("its attention has other keys than one for each token")
+        self.projections = Projections(context, TRACED_TOKENS, model.dtype, adapter_slots)
+        # A convolution's weights are read without a call.
+        convs = (each for call in calls for each in call.module.children() if isinstance(each, nn.Conv1d))
+        self.projections.reached = {*(call.module for call in calls), *convs}
         self._rotaries = [call for call in calls if is_rotary_embedding(call)]
         context.rope_outputs = [call.result for call in self._rotaries]
         self.position_axes = 3 if any(hasattr(call.module, "mrope_section") for call in self._rotaries) else 1
@@ -91,6 +92,28 @@ class PagedModel:
         self.devices = list(dict.fromkeys([model.device, *(each.device for each in outputs)]))
         self._installed = ExitStack()
         self._plain_forwards = {module: getattr(module, forward_name(module)) for module in self.parts}
+
+    @staticmethod
+    def language_model(model: Any) -> Any:
+        config = model.config.get_text_config()
+        return next(
+            each for each in model.modules() if isinstance(each, PreTrainedModel) and each.config is config
+        )
+
+    @staticmethod
+    def tracing_forward(model: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        if "position_ids" not in inspect.signature(model.forward).parameters:
+            raise Unsupported("it does not take the positions of unpadded rows")
+        return partial(_decode, model)
+
+    @classmethod
+    def trace(cls, model: Any) -> Call:
+        tracer, positions = Tracer(), _traced_positions(model)
+        forward = partial(cls.tracing_forward(model), 3 * positions, positions[None])
+        # Its advice to install other kernels is for the plain layers, which are about to be replaced.
+        advice = logging.getLogger("transformers.integrations.hub_kernels")
+        with redirected_attention(cls.language_model(model)), replaced(advice, "disabled", True):
+            return tracer.run(model, lambda: _attending_with(tracer.attend, forward))
 
     def _recognise(self, call: Call, fuse: bool) -> Part | None:
         context, projections = self._context, self.projections
@@ -127,7 +150,7 @@ class PagedModel:
 
     def install(self) -> None:
         keep, model, context = self._installed.enter_context, self.model, self._context
-        keep(redirected_attention(model))
+        keep(redirected_attention(self.language_model(model)))
         if self.kernels.activation_type(model.dtype) != model.dtype:
             keep(float32_activations(model))
         for module, part in self.parts.items():
@@ -151,7 +174,10 @@ class PagedModel:
         """The logits of the step's logit rows. It reads no tensor's value, so a CUDA graph can capture it."""
         self._context.begin(steps, lora_rank)
         step = steps[self.devices[0]]
-        return _forward(self.model, step.tokens, step.position_ids, self.attention)
+        return _attending_with(self.attention, lambda: self._forward(step.tokens, step.position_ids))
+
+    def _forward(self, tokens: Tensor, position_ids: Tensor) -> Tensor:
+        return _decode(self.model, tokens, position_ids)
 
     @contextmanager
     def with_hooked_adapters(self, route: Route, logit_route: Route) -> Iterator[None]:

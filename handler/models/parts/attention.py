@@ -66,16 +66,21 @@ class FusedAttention(Part):
         rope = Rope(None, False, norms[0].weight, norms[1].weight, norms[0].eps) if norms else Rope(None)
         qkv = torch.cat([each.output.flatten(0, -2) for each in inputs], 1).float()
         recipe = _find_recipe(call, qkv, output.input, layer, rope, context)
-        return recipe and cls(call, context, projections, layer, recipe)
+        return cls(call, context, projections, layer, recipe) if recipe else None
 
     def run(self, rows: Tensor) -> Tensor:
-        context, layer, rope, qkv = self.context, self._layer, self._rope, self._qkv(rows)
+        layer, qkv = self._layer, self._qkv(rows)
         if self._cos_sin:
-            rope.cos_sin = self._cos_sin(context)
+            self._rope.cos_sin = self._cos_sin(self.context)
         if self._gated:
             qkv, gates = _split_gates(qkv, layer)
-        attended = context.kernels.attention(qkv, layer, context.steps[layer.device].attention, rope)
+        attended = self.attend(qkv, layer)
         return self._output(attended.mul_(gates) if self._gated else attended)
+
+    def attend(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
+        return self.context.kernels.attention(
+            qkv, layer, self.context.steps[layer.device].attention, self._rope
+        )
 
 
 def _split_gates(qkv: Tensor, layer: AttentionLayer) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,8 @@ class StepTensors:
     # [row]: the length for which a RoPE that depends on one is scaled.
     rope_lengths: Tensor
     attention: AttentionBatch
+    # The same rows, each attending to all of its sequence's source.
+    cross_attention: AttentionBatch
     states: StateBatch
     # The rows whose logits are wanted, or None for all.
     logit_rows: Tensor | None

@@ -22,6 +22,8 @@ class RmsNorm(Part):
         eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if not isinstance(eps, float) or call.children or call.tensor_arguments != 1:
             return None
+        if call.output.dtype != call.input.dtype:
+            return None
         if isinstance(module, torch.nn.LayerNorm) or dict(module.named_parameters()).keys() - {"weight"}:
             return None
         width, device = call.input.shape[-1], call.input.device

@@ -1,16 +1,18 @@
 """Marula's attention and KV cache behind transformers' attention interface, for any module that calls it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface
 
 from ...kernels.interface import AttentionLayer
 from ..check import Unsupported
+from .base import replaced
 from .context import ForwardContext
 from .trace import Call
 
@@ -28,20 +30,21 @@ AttentionInterface.register(
 
 
 @contextmanager
-def redirected_attention(model: Any) -> Iterator[None]:
-    """The language model's attention goes to `attend_with`. A vision tower keeps its own."""
-    config = model.config.get_text_config()
-    owner = next(
-        each for each in model.modules() if isinstance(each, PreTrainedModel) and each.config is config
-    )
-    if not owner._can_set_attn_implementation():
+def redirected_attention(language_model: Any) -> Iterator[None]:
+    """Its attention goes to `attend_with`. A vision tower has its own config, and is left alone."""
+    if not language_model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
-    plain = config._attn_implementation
-    owner.set_attn_implementation(_IMPLEMENTATION)
+    plain = language_model.config._attn_implementation
+    language_model.set_attn_implementation(_IMPLEMENTATION)
     try:
         yield
     finally:
-        owner.set_attn_implementation(plain)
+        language_model.set_attn_implementation(plain)
+
+
+def plain_attention(encoder: Any) -> Callable[[], AbstractContextManager[None]]:
+    """A way back to its present attention, for an encoder that may share its config with the decoder."""
+    return partial(replaced, encoder.config, "_attn_implementation", encoder.config._attn_implementation)
 
 
 class PagedAttention:
@@ -52,10 +55,15 @@ class PagedAttention:
         self.layers: dict[nn.Module, AttentionLayer] = {}
         # For a layer that reads another's keys and values, that other.
         self.sources: dict[AttentionLayer, AttentionLayer] = {}
+        # Those that attend to an encoder's output.
+        self.cross: set[AttentionLayer] = set()
         writers: dict[int, AttentionLayer] = {}
         for call in calls:
             assert call.attention
-            layer = self.layers[call.module] = _describe(call, config)
+            is_cross = call.attention.key.shape[2] != call.attention.query.shape[2]
+            layer = self.layers[call.module] = _describe(call, config, is_cross)
+            if is_cross:
+                self.cross.add(layer)
             source = writers.setdefault(id(call.attention.key), layer)
             if source is not layer and (source.window, source.chunk) == (layer.window, layer.chunk):
                 layer.writes_cache, self.sources[layer] = False, source
@@ -85,13 +93,17 @@ class PagedAttention:
         return out.view(1, -1, layer.heads, layer.value_dim)
 
 
-def _describe(call: Call, config: Any) -> AttentionLayer:
+def _describe(call: Call, config: Any, is_cross: bool) -> AttentionLayer:
     attention, module = call.attention, call.module
     assert attention
     options = {name: each for name, each in attention.options.items() if each is not None}
+    if hasattr(module, "has_relative_attention_bias") and config.is_decoder:
+        options.pop("position_bias", None)
     if unknown := {name for name, each in options.items() if each is not False} - _UNDERSTOOD:
         raise Unsupported(f"its attention takes {', '.join(sorted(unknown))}")
-    if attention.mask is not None or not options.get("is_causal", getattr(module, "is_causal", True)):
+    if attention.mask is not None or not (
+        is_cross or options.get("is_causal", getattr(module, "is_causal", True))
+    ):
         raise Unsupported("its attention is not plainly causal")
     kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
     kind = kinds[index] if kinds and index is not None else None
@@ -108,5 +120,6 @@ def _describe(call: Call, config: Any) -> AttentionLayer:
         window=int(window or 0),
         chunk=config.attention_chunk_size if kind == "chunked_attention" else 0,
         softcap=float(options.get("softcap", 0)),
+        writes_cache=not is_cross,
         sinks=options["s_aux"].float().contiguous() if "s_aux" in options else None,
     )

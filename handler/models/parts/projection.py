@@ -17,11 +17,12 @@ from .context import ForwardContext
 from .trace import Call
 
 
-def is_projection(call: Call, rows: int) -> bool:
+def is_projection(call: Call, rows: int, dtype: torch.dtype) -> bool:
     """A linear layer that sees one row for each token. An expert sees only some, and a router may do more."""
     return (
         is_linear(call.module)
         and isinstance(call.result, Tensor)
+        and call.input.dtype == dtype
         and call.input.numel() == rows * call.input.shape[-1]
     )
 
@@ -76,8 +77,10 @@ class Projection(Part):
 class Projections:
     """A model's projections, and which adapter has which slot in their LoRA tables."""
 
-    def __init__(self, context: ForwardContext, rows: int, adapter_slots: int) -> None:
-        self._context, self._rows, self._slot_count = context, rows, adapter_slots
+    def __init__(self, context: ForwardContext, rows: int, dtype: torch.dtype, adapter_slots: int) -> None:
+        self._context, self._rows, self._dtype, self._slot_count = context, rows, dtype, adapter_slots
+        # The modules that a step uses. An encoder's or a vision tower's are not among them.
+        self.reached: set[nn.Module] = set()
         self.all: list[Projection] = []
         # Each by an adapter's uid.
         self.slots: dict[int, int] = {}
@@ -86,7 +89,7 @@ class Projections:
         self.hooked: dict[int, Adapter] = {}
 
     def fits(self, *calls: Call) -> bool:
-        return all(is_projection(call, self._rows) for call in calls)
+        return all(is_projection(call, self._rows, self._dtype) for call in calls)
 
     def of(self, *calls: Call) -> Projection:
         layers = [call.module for call in calls]
@@ -124,5 +127,7 @@ class Projections:
             self.slots[adapter.uid] = slot
             for projection in self.all:
                 projection.set_adapter(slot, tabled)
-        if rest := {module: edit for module, edit in adapter.edits.items() if module not in tabled}:
+        if rest := {
+            module: adapter.edits[module] for module in self.reached & adapter.edits.keys() - tabled.keys()
+        }:
             self.hooked[adapter.uid] = replace(adapter, edits=rest)

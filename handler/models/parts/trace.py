@@ -71,9 +71,12 @@ class Tracer(TorchFunctionMode):
     def attend(
         self, _: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
     ) -> Tensor:
-        """Stands in for attention, with each token attending to itself."""
+        """Stands in for attention, with each token attending to one key."""
         with self._paused():
-            output = value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous()
+            attended = value[:, :, torch.arange(query.shape[2]) % value.shape[2]]
+            output = (
+                attended.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous()
+            )
             rows = output[0].flatten(1).clone()
         self._stack[-1].attention = AttentionCall(query, key, value, attention_mask, options, rows)
         return output

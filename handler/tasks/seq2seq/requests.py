@@ -1,28 +1,26 @@
-"""A seq2seq request: its options, its checks against the model, and what its rows do with their logits."""
+"""A seq2seq request: its options and its checks against the model."""
 
 import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from pydantic import Field
-from torch import Tensor
 
 from ...adapters.bank import Adapter
-from ...engine.sampling import Draw, SampledToken, SamplingParams, shape_scores
+from ...adapters.base_model import features
+from ...engine.beam_search import BeamSearch
+from ...engine.sampling import SampledToken
+from ...engine.sequence import Sequence
 from ...errors import BadRequest, ModelError
 from ...messages import Event, Json
+from ...models.context_length import seq2seq_length
 from ...text.generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
 from ..answer import Answer
 from ..base import Job
 from ..generation_options import DecodingOptions
-from .beams import BeamSearch
-from .decoders import Rows
 from .languages import Languages
 
 MAX_BEAMS = 16
-# For models with relative positions, which state no limit. The encoder's memory grows with its square.
-DEFAULT_CONTEXT = 2048
 _MOST_CHARACTERS_A_TOKEN = 64
 
 
@@ -39,51 +37,21 @@ class Seq2SeqOptions(DecodingOptions):
 
 @dataclass(eq=False)
 class Work:
-    rows: Rows
-    max_tokens: int
-    sampling: SamplingParams
+    sequence: Sequence
     answer: Answer
-    search: BeamSearch | None
-    config: Any
+    forces_end: bool
 
-    @property
-    def width(self) -> int:
-        return self.search.width if self.search else 1
-
-    def draws(self) -> list[Draw]:
-        return [Draw(self.sampling, tokens, 1) for tokens in self.rows.tokens]
-
-    def take(self, job: Job, choices: list[SampledToken]) -> Event | None:
-        event = self.answer.extend(job, choices)
-        ran_out = self.answer.completion_tokens == self.max_tokens
-        if event and event.result and ran_out and self.config.forced_eos_token_id is not None:
+    def take(self, job: Job, sampled: list[SampledToken]) -> Event | None:
+        event = self.answer.extend(job, sampled)
+        if (
+            event
+            and event.result
+            and self.forces_end
+            and self.answer.completion_tokens == self.sequence.max_tokens
+        ):
             # That end token was forced on it: the answer was cut.
             event.result["finish_reason"] = "length"
         return event
-
-    def search_on(self, job: Job, logits: Tensor) -> Event | None:
-        """Advance the beams. No text is certain until the search ends, so it all comes then."""
-        assert self.search
-        own = logits.float().log_softmax(-1)
-        if own[:, 0].isnan().any():
-            return self.take(job, [SampledToken(None)])
-        scores = shape_scores(own, self.draws())
-        if self.config.renormalize_logits:
-            scores = scores.log_softmax(-1)
-        self.search.advance(scores, lambda row, token: self._choice(own, row, token))
-        if not self.search.live:
-            return self.take(job, self.search.best or [SampledToken(None)])
-        self.rows.parents = [beam.parent for beam in self.search.live]
-        self.rows.tokens = [[*self.rows.tokens[beam.parent], beam.token] for beam in self.search.live]
-        return None
-
-    def _choice(self, logprobs: Tensor, row: int, token: int) -> SampledToken:
-        if self.sampling.logprobs is None:
-            return SampledToken(token)
-        values, tokens = logprobs[row].clamp(min=torch.finfo().min).topk(self.sampling.logprobs)
-        return SampledToken(
-            token, float(logprobs[row, token]), list(zip(tokens.tolist(), values.tolist(), strict=True))
-        )
 
 
 class Reader:
@@ -102,8 +70,9 @@ class Reader:
         self.defaults = GenerationDefaults(config, tokenizer, model.device)
         self.languages = Languages(tokenizer, config)
         self.vocabulary: int = len(model.get_input_embeddings().weight)
-        self.input_limit = _limit(model.config, "encoder", max_model_len)
-        self.output_limit = _limit(model.config, "decoder", max_model_len)
+        self._output_size = features(model.get_output_embeddings())[0]
+        self.input_limit = seq2seq_length(model.config, "encoder", max_model_len)
+        self.output_limit = seq2seq_length(model.config, "decoder", max_model_len)
 
     def describe(self) -> Json:
         return {
@@ -141,13 +110,12 @@ class Reader:
         start = (
             config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
         )
+        sampling = replace(sampling, vocabulary=(adapter and adapter.output_size) or self._output_size)
+        search = BeamSearch([start], width, max_tokens, ends, sampling, config) if width > 1 else None
         return Work(
-            Rows(source.tokens, adapter, [[start]]),
-            max_tokens,
-            sampling,
+            Sequence([start], max_tokens, sampling, adapter, source=source.tokens, beam_search=search),
             Answer(self.tokenizer, len(source.tokens), max_tokens, ends, defaults.stop_strings(options)),
-            BeamSearch(width, max_tokens, ends, config) if width > 1 else None,
-            config,
+            forces_end=config.forced_eos_token_id is not None,
         )
 
     def _check(self, tokens: list[int], adapter: Adapter | None) -> None:
@@ -166,12 +134,3 @@ class Reader:
         usual = config.max_new_tokens or (config.max_length or 1) - 1 or DEFAULT_MAX_TOKENS
         wanted = options.max_length - 1 if options.max_length else usual
         return options.max_tokens or min(wanted, self.output_limit)
-
-
-def _limit(config: Any, side: str, wanted: int | None) -> int:
-    """The most tokens that the encoder or the decoder takes."""
-    own = getattr(config, side, config)
-    positions = getattr(own, f"max_{side}_position_embeddings", None) or getattr(
-        own, "max_position_embeddings", None
-    )
-    return min(filter(None, (positions, wanted)), default=DEFAULT_CONTEXT)

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from marula.errors import BadRequest, ModelError
-from marula.tasks.seq2seq import layout
+from marula.models.parts.encoder_decoder import CrossAttention
 from tests import tiny, tiny_seq2seq
+from tests.engine.support import path_of
 from tests.tasks.seq2seq.support import answers, serve
 from tests.tiny_seq2seq import reference_answers, seq2seq_lm
 
@@ -22,7 +23,7 @@ def test_prompts_of_unequal_length_get_their_solo_answers(seq2seq_folder, seq2se
     runtime = seq2seq_runtime(kind)
     expected = reference_answers(seq2seq_folder(kind), PROMPTS, max_new_tokens=16, num_beams=beams)
     assert answers(runtime, PROMPTS, max_tokens=16, num_beams=beams) == expected
-    assert runtime.describe()["shared_steps"] == (kind != "blenderbot")
+    assert path_of(runtime) == "paged"
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_language_codes_mark_the_source_and_force_the_first_token(
         found = answers(runtime, PROMPTS, max_tokens=9, num_beams=beams, **codes)
         assert found == expected
         assert not any(token in text for text, _ in found)
-    assert runtime.describe()["shared_steps"]
+    assert path_of(runtime) == "paged"
     assert target in runtime.describe()["languages"]
 
 
@@ -121,7 +122,7 @@ def test_truncate_cuts_a_prompt_as_the_tokenizer_does(seq2seq_folder, seq2seq_ru
     with pytest.raises(BadRequest, match=f"reads {limit}"):
         answers(runtime, [prompt], **options)
     work = runtime.task.prepare(runtime.task.options(prompt=prompt, truncate=True, **options))
-    assert work.rows.source == tokenizer(prompt, truncation=True, max_length=limit).input_ids
+    assert work.sequence.source == tokenizer(prompt, truncation=True, max_length=limit).input_ids
 
 
 SUMMARIZER = {
@@ -256,6 +257,9 @@ def test_each_precision_and_mode_with_an_adapter(seq2seq_folder, tmp_path, kind,
     if served.get("quantization") in ("8bit", "4bit"):
         loaded = {"quantization_config": BitsAndBytesConfig(**loaded), "device_map": "cpu"}
     model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base, **loaded), tmp_path)
+    for layer in model.modules():
+        # On CPUs that have it, bitsandbytes' own fast path fails on layers as small as these.
+        layer.support_avx512bf16_for_cpu = False
     tokenizer, errors = AutoTokenizer.from_pretrained(base), []
     for prompt in PROMPTS:
         [result] = runtime.predict([{"prompt": prompt, "max_tokens": 4, "ignore_eos": True, "logprobs": 0}])
@@ -266,16 +270,16 @@ def test_each_precision_and_mode_with_an_adapter(seq2seq_folder, tmp_path, kind,
             (expected - torch.tensor([each["logprob"] for each in result["logprobs"][:3]])).abs().tolist()
         )
     assert torch.tensor(errors).median() < tolerance
-    assert runtime.describe()["shared_steps"]
+    assert path_of(runtime) == "paged"
 
 
 def test_a_decoder_that_differs_from_the_models_own_is_not_used(seq2seq_folder, monkeypatch):
-    monkeypatch.setitem(layout._BART_FAMILY, "bart", True)
+    monkeypatch.setattr(CrossAttention, "run", lambda self, rows: rows)
     runtime = serve(seq2seq_folder("bart"))
-    assert not runtime.describe()["shared_steps"]
-    assert answers(runtime, PROMPTS, max_tokens=6) == reference_answers(
-        seq2seq_folder("bart"), PROMPTS, max_new_tokens=6
-    )
+    assert path_of(runtime) == "generate"
+    for beams in (1, 3):
+        expected = reference_answers(seq2seq_folder("bart"), PROMPTS, max_new_tokens=6, num_beams=beams)
+        assert answers(runtime, PROMPTS, max_tokens=6, num_beams=beams) == expected
 
 
 @pytest.mark.hub

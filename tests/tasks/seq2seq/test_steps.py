@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +6,6 @@ from safetensors.torch import load_file, save_file
 
 from marula.errors import BadRequest, MarulaError
 from marula.kernels.linear import PackedLinear
-from marula.kernels.slot_attention import SlotLists
 from marula.messages import Request
 from tests import tiny, tiny_seq2seq
 from tests.tasks.seq2seq.support import answers, serve
@@ -23,7 +21,7 @@ def test_requests_join_and_leave_and_no_finished_row_is_computed(seq2seq_runtime
             Request(name, [{"prompt": "A tree", "max_tokens": tokens, "ignore_eos": True} | options])
         )
 
-    with runtime.task.model.lm_head.register_forward_hook(lambda _, inputs, out: rows.append(len(out))):
+    with runtime.task.model.lm_head.register_forward_hook(lambda _, inputs, out: rows.append(out.shape[1])):
         submit("long", 5)
         submit("leaver", 50)
         runtime.step()
@@ -45,8 +43,8 @@ INSTANCES = st.fixed_dictionaries(
 
 @pytest.fixture(scope="module")
 def cramped(seq2seq_folder):
-    """Room for 120 tokens, so that requests wait for one another."""
-    return serve(seq2seq_folder("madlad"), kv_cache_size=120 * 2 * 2 * 48 * 4)
+    """Room for about five blocks of each kind, so that requests wait for one another."""
+    return serve(seq2seq_folder("madlad"), kv_cache_size=5 * 2 * 32 * 2 * 3 * 48 * 4)
 
 
 @settings(max_examples=25)
@@ -65,8 +63,7 @@ def test_in_any_traffic_each_stream_joins_to_its_solo_answer(cramped, traffic):
         if not leaves:
             assert [own[-1].result] == cramped.predict([instance])
             assert "".join(event.delta["text"] for event in own if event.delta) == own[-1].result["text"]
-    assert cramped.stats()["kv_blocks_used"] == cramped.task._shared.slots_used == 0
-    assert sorted(cramped.task._shared._free) == list(range(120))
+    assert cramped.stats()["kv_blocks_used"] == 0
 
 
 @pytest.mark.parametrize(("kind", "options"), [("bart", {}), ("t5", {}), ("m2m100", {"target_lang": "de"})])
@@ -115,8 +112,8 @@ def test_what_is_past_a_limit_is_refused(seq2seq_runtime, kind, options, message
 
 
 def test_a_request_that_could_never_fit_is_refused(cramped):
-    with pytest.raises(BadRequest, match="room for 123 tokens, and there is 120"):
-        answers(cramped, ["A tree"], max_tokens=60, num_beams=2)
+    with pytest.raises(BadRequest, match=r"room for 256 tokens, and there is 1\d\d"):
+        answers(cramped, ["A tree"], max_tokens=60, num_beams=4)
 
 
 @pytest.mark.parametrize(("kind", "options"), [("bart", {}), ("nllb", {"target_lang": "fra_Latn"})])
@@ -143,22 +140,6 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(tmp_path, beams)
     assert isinstance(ends["bad"].error, MarulaError)
     assert "not finite" in str(ends["bad"].error)
     assert ends["good"].result["text"] == expected[0][0]
-
-
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.booleans())
-def test_the_cpu_kernel_and_the_padded_path_attend_as_the_formula_says(lengths, biased):
-    torch.manual_seed(0)
-    pool, query, bias = torch.randn(64, 2, 3, 10), torch.randn(len(lengths), 3, 10), torch.randn(3, 7)
-    pool[0] = torch.nan
-    rows = [np.random.default_rng(length).integers(1, 64, length) for length in lengths]
-    expected = []
-    for row, each in zip(rows, query, strict=True):
-        scores = torch.einsum("hd,thd->ht", each, pool[row, 0]) * 0.5
-        scores += bias[:, torch.arange(len(row)).flip(0).clamp(max=6)] * biased
-        expected.append(torch.einsum("ht,thd->hd", scores.softmax(1), pool[row, 1]))
-    slots = SlotLists(rows, torch.device("cpu"))
-    for attend in (slots.attend, slots.attend_padded):
-        torch.testing.assert_close(attend(query, pool, 0.5, bias if biased else None), torch.stack(expected))
 
 
 @pytest.mark.parametrize("kind", ["t5", "madlad"])
