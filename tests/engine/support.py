@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from marula.messages import without_lazy
 from marula.runtime import Runtime
 from marula.settings import Settings
 from tests import tiny
@@ -30,7 +31,7 @@ def assert_as_reference(model, prompt, result, whole_prefix=False):
 
     With `whole_prefix`, the reference reads each prefix afresh, as a RoPE that depends on the length needs.
     """
-    ids, served = tiny.tokenizer()(prompt).input_ids, result["logprobs"]
+    ids, served = tiny.tokenizer()(prompt).input_ids, without_lazy(result)["logprobs"]
     tokens = torch.tensor([ids + [each["token_id"] for each in served[:-1]]])
     with torch.no_grad():
         if whole_prefix:
