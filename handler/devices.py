@@ -1,5 +1,6 @@
 """Which device a model runs on, in which precision, and with how much memory and how many threads."""
 
+import gc
 import math
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -99,5 +100,13 @@ def memory_in_use(device: torch.device) -> dict[str, dict[str, int]]:
     if device.type == "mps":
         allocated, reserved = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
         return {"mps": {"allocated": allocated, "reserved": reserved}}
-    memory = psutil.Process().memory_info()
-    return {"cpu": {"allocated": memory.rss, "reserved": memory.vms}}
+    # Address space that was never touched takes no memory.
+    resident = psutil.Process().memory_info().rss
+    return {"cpu": {"allocated": resident, "reserved": resident}}
+
+
+def return_memory(device: torch.device) -> None:
+    """Free what nothing refers to any more, and hand it back to the device."""
+    gc.collect()
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()

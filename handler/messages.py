@@ -3,10 +3,11 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import MarulaError
+from .traces import Trace
 
 Json = dict[str, Any]
 
@@ -39,6 +40,7 @@ class Request:
     instances: list[Json]
     # Whether anyone reads the deltas. Without it, a task may send results only.
     stream: bool = False
+    trace: Trace = field(default_factory=Trace, compare=False)
 
 
 # Not frozen, which would triple the cost of making one for each token.

@@ -37,6 +37,11 @@ class AdapterLru:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def loaded(self) -> dict[str, str]:
+        """For each name under the root, what the task calls its newest version."""
+        oldest_first = sorted(self._entries, key=lambda each: each.seen)
+        return {version.name: self._entries[version].name for version in oldest_first}
+
     def begin_round(self) -> None:
         """Call this before each round of `take`. Draining stops once nobody waits for a place."""
         if not self._crowded:

@@ -52,6 +52,7 @@ def load_generation_config(folder: Path) -> Any:
 
 def weight_options(folder: Path) -> dict[str, Any]:
     """Check the weight files, and point transformers at the set that was checked."""
+    set_library_defaults()
     source = FolderSource(folder)
     check_source(source)
     for weights in weight_sets(source):

@@ -1,29 +1,42 @@
 """Defaults of the Hugging Face libraries that do not suit a server."""
 
-import functools
 import logging
 import os
 import sys
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from transformers.utils import is_env_variable_true, is_kernels_available
-from transformers.utils.logging import disable_progress_bar
+from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
+
+_HUB_KERNELS = "USE_HUB_KERNELS"
 
 
-@functools.cache
-def set_library_defaults() -> None:
-    """Call it before peft or bitsandbytes is imported."""
-    if not (sys.stderr and sys.stderr.isatty()):
+def set_library_defaults() -> ExitStack:
+    """Call it before peft or bitsandbytes is imported, and before a load.
+
+    As a context manager, the result puts back what was there.
+    """
+    undo = ExitStack()
+    if is_progress_bar_enabled() and not (sys.stderr and sys.stderr.isatty()):
         disable_progress_bar()
+        undo.callback(enable_progress_bar)
     # A Hub kernel is code that is downloaded and run, and a config.json can name one.
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    if is_kernels_available() and not is_env_variable_true("USE_HUB_KERNELS"):
+    if _HUB_KERNELS not in os.environ:
+        os.environ[_HUB_KERNELS] = "NO"
+        undo.callback(os.environ.pop, _HUB_KERNELS, None)
+    if is_kernels_available() and not is_env_variable_true(_HUB_KERNELS):
         import kernels
         from transformers.integrations import hub_kernels
 
         # That variable is not heeded for attention kernels, nor by the import of bitsandbytes.
-        kernels.get_kernel = hub_kernels.get_kernel_hub = _refuse_kernel
-        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        for module, name in ((kernels, "get_kernel"), (hub_kernels, "get_kernel_hub")):
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, _refuse_kernel)
+        logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+    return undo
 
 
 def _refuse_kernel(*arguments: Any, **options: Any) -> NoReturn:

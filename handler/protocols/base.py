@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import to_json
 
 from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
+from ..traces import Trace
 from .body import LazyArrays
 
 DONE = "[DONE]"
@@ -24,6 +25,7 @@ class Call:
     served: Json
     # Whether the task was chosen by one of Model Garden's names.
     garden: bool = False
+    trace: Trace = field(default_factory=Trace)
 
 
 class Codec(ABC):

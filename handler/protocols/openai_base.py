@@ -86,6 +86,7 @@ class OpenAiCodec(Codec):
                 raise BadRequest("this parameter is not supported", name)
         askers = (name for name in ASKER_FIELDS if name in served["options"])
         options |= {name: value for name in askers if (value := getattr(fields, name))}
+        self.trace = call.trace
         self.created = int(time.time())
         self.model = fields.model or model_names(served)[0]
         self.choices = fields.n
@@ -143,7 +144,7 @@ class Models(OpenAiCodec):
 
     def __init__(self, body: Json, call: Call) -> None:
         self.instances = []
-        self._names = model_names(call.served)
+        self._names = list(dict.fromkeys([*model_names(call.served), *call.served["root_adapters"]]))
 
     def reply(self, results: list[Json]) -> Json:
         facts = {"object": "model", "created": self._STARTED, "owned_by": "marula"}

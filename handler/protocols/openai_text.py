@@ -1,5 +1,6 @@
 """OpenAI's completions and chat completions."""
 
+import functools
 import itertools
 import math
 import uuid
@@ -104,7 +105,7 @@ class _Text(OpenAiCodec):
 
     def reply(self, results: list[Json]) -> Json:
         choices = [self._choice(index, result, result) for index, result in enumerate(results)]
-        return self._head | {"object": self.reply_object, "choices": choices, "usage": self._usage(results)}
+        return self._body(self.reply_object, choices) | {"usage": self._usage(results)}
 
     def chunks(self, event: Event) -> Iterator[Json]:
         delta = {"text": ""} | (event.delta or {})
@@ -121,8 +122,16 @@ class _Text(OpenAiCodec):
             index, piece
         )
 
+    def _body(self, kind: str, choices: list[Json]) -> Json:
+        return self._head | {"object": kind, "system_fingerprint": self._version, "choices": choices}
+
+    @functools.cached_property
+    def _version(self) -> str:
+        """Known once the first instance has its adapter, which is before any output."""
+        return self.trace.version
+
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
-        chunk = self._head | {"object": self.chunk_object, "choices": choices}
+        chunk = self._body(self.chunk_object, choices)
         return chunk | {"usage": usage} if self._usage_chunk else chunk
 
     def _usage(self, results: list[Json]) -> Json:

@@ -10,18 +10,20 @@ from concurrent.futures import Future
 from ..adapters.config import adapter_to_merge
 from ..adapters.root import AdapterRoot
 from ..descriptions import TASKS
-from ..errors import BadRequest, MarulaError, ModelError, Unavailable
+from ..errors import BadRequest, MarulaError, Unavailable
 from ..failures import explain, is_out_of_memory
 from ..messages import Event, Json, Request, without_lazy
 from ..models.servable import check_spec
-from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
-from ..storage.progress import format_size
-from ..tasks.base import Job, Task
+from ..settings import Settings
+from ..tasks.base import Task
+from ..traces import Trace
+from ..weights.sources import resolve_sources
+from ..weights.version import version_of
 from .admission import Admission
 from .hooks import load_hooks
 from .intake import Intake, Turns
 from .preparer import Preparer, Waiting
-from .startup import fetch_while_importing, specify
+from .startup import describe_memory, fetch_while_importing, specify, warm_up
 
 log = logging.getLogger(__name__)
 
@@ -29,40 +31,56 @@ log = logging.getLogger(__name__)
 class Runtime:
     """Fetches, loads and warms up a model. Use it from one thread at a time."""
 
-    def __init__(self, settings: Settings, gpu_id: int | None = None, name: str | None = None) -> None:
-        """`name` is what the model is called, where that is not the folder that is loaded."""
+    def __init__(
+        self,
+        settings: Settings,
+        gpu_id: int | None = None,
+        name: str | None = None,
+        owns_process: bool = True,
+    ) -> None:
+        """`name` is what the model is called, where that is not the folder that is loaded.
+
+        Only with `owns_process` does it tune the garbage collector and torch's threads.
+        """
         started = time.monotonic()
         # The hosts apply them. They are loaded first, so that a fault in them shows before the long wait.
         self.hooks = load_hooks(settings)
         self._root = AdapterRoot(settings.adapter_root, settings.fetcher()) if settings.adapter_root else None
-        spec = specify(fetch_while_importing(settings), gpu_id)
+        self._owns_process = owns_process
+        sources = fetch_while_importing(settings) if owns_process else resolve_sources(settings)
+        spec = specify(sources, gpu_id, owns_process)
         self.settings, self.device, self.dtype = spec.settings, spec.device, spec.dtype
         self._name = name or self.settings.model
         self._base_model = None if name else self.settings.model
         self._description = check_spec(spec)
         self.task_name = self._description.name
         self.task: Task = TASKS.load(self.task_name)(spec)
-        for adapter, folder in spec.adapters.items():
-            self.task.load_adapter(adapter, folder)
+        self._version = version_of(spec.folder, str(self.dtype), self.settings.quantization)
         self._adapters = list(spec.adapters)
         merged = adapter_to_merge(spec.settings, spec.adapters) is not None
         self._preparer, self._intake = Preparer(self.task, self._adapters, merged, self._root), Intake()
+        for adapter, folder in spec.adapters.items():
+            self._preparer.load_adapter(adapter, folder)
         self._admission = Admission(
             self.task, self._preparer, self._intake, self._root, settings.max_loaded_adapters
         )
         # The requests that the intake has, with their sizes.
-        self._reading: dict[str, tuple[Future[list[Waiting]], int]] = {}
+        self._reading: dict[str, tuple[Future[tuple[list[Waiting], Trace]], int]] = {}
         self._in_doubt = False
-        self._warm_up("the model cannot answer a first request")
-        # Left alone, a full collection would walk the model's objects in the middle of a step.
-        gc.collect()
-        gc.freeze()
+        warm_up(self.task, self._preparer, self._adapters, "the model cannot answer a first request")
+        if owns_process:
+            # Left alone, a full collection would walk the model's objects in the middle of a step.
+            gc.collect()
+            gc.freeze()
         self._log_load(time.monotonic() - started)
 
     def describe(self) -> Json:
         """What is being served. The task adds its own facts."""
+        from_root = self._admission.adapter_lru.loaded()
+        known_as = from_root | {name: name for name in self._adapters}
         return {
             "model": self._name,
+            "version": self._version,
             "base_model": self._base_model,
             "task": self.task_name,
             "output": self._description.output,
@@ -71,6 +89,8 @@ class Runtime:
             "device": str(self.device),
             "adapters": self._adapters,
             "adapter_root": self._root is not None,
+            "root_adapters": sorted(from_root),
+            "adapter_versions": {name: self._preparer.versions[own] for name, own in known_as.items()},
             "options": list(self.task.options.model_fields),
             "capacity": self.task.capacity,
         } | self.task.describe()
@@ -78,13 +98,16 @@ class Runtime:
     def stats(self) -> Json:
         from ..devices import memory_in_use
 
+        figures = self.task.stats()
+        # The task holds these, but has no KV blocks for them yet.
+        blocked = figures.get("sequences_waiting", 0)
         return {
-            "running": self._admission.running,
-            "waiting": self._admission.waiting,
+            "running": self._admission.running - blocked,
+            "waiting": self._admission.waiting + blocked,
             "adapters_loaded": len(self._adapters) + len(self._admission.adapter_lru),
             "adapter_load_failures_total": self._admission.adapter_lru.failures,
             "memory": memory_in_use(self.device),
-        } | self.task.stats()
+        } | figures
 
     @property
     def busy(self) -> bool:
@@ -102,7 +125,7 @@ class Runtime:
             while True:
                 next(work)
         except StopIteration as end:
-            self._admission.enter(request.id, end.value, size=0)
+            self._enter(request.id, end.value, request.trace, size=0)
         except MarulaError as error:
             raise self._note(error) from None
 
@@ -113,9 +136,9 @@ class Runtime:
         """
         self._check_id(request_id)
 
-        def work() -> Turns[list[Waiting]]:
+        def work() -> Turns[tuple[list[Waiting], Trace]]:
             request = yield from read
-            return (yield from self._preparer.jobs(request, self._preparer.beside_steps))
+            return (yield from self._preparer.jobs(request, self._preparer.beside_steps)), request.trace
 
         self._reading[request_id] = self._intake.start(work(), size), size
 
@@ -126,7 +149,7 @@ class Runtime:
         """
         if self._in_doubt and not self._admission.running:
             self._in_doubt = False
-            self._warm_up("the model no longer answers")
+            warm_up(self.task, self._preparer, self._adapters, "the model no longer answers")
         events = self._collect() if self._reading else []
         events += self._admission.admit()
         started = time.monotonic()
@@ -171,11 +194,16 @@ class Runtime:
         self._intake.close()
         if self._root:
             self._root.close()
-        gc.unfreeze()
+        if self._owns_process:
+            gc.unfreeze()
 
     def _check_id(self, request_id: str) -> None:
         if request_id in self._admission.requests or request_id in self._reading:
             raise BadRequest("a request with the same id is still running")
+
+    def _enter(self, request_id: str, jobs: list[Waiting], trace: Trace, size: int) -> None:
+        trace.model_version = self._version
+        self._admission.enter(request_id, jobs, trace, size)
 
     def _collect(self) -> list[Event]:
         """Queue the requests that the intake has finished, and return the errors of those that failed."""
@@ -188,7 +216,7 @@ class Runtime:
             if isinstance(error := future.exception(), Exception):
                 errors.append(Event(request_id, 0, error=explain(error, "reading a request")))
             else:
-                self._admission.enter(request_id, future.result(), size)
+                self._enter(request_id, *future.result(), size)
         return errors
 
     def _step_task(self) -> list[Event]:
@@ -200,7 +228,9 @@ class Runtime:
         for request_id in hit:
             self.abort(request_id)
         if out_of_memory:
-            self._return_memory()
+            from ..devices import return_memory
+
+            return_memory(self.device)
         return [Event(request_id, 0, error=failure) for request_id in hit]
 
     def _note(self, error: MarulaError) -> MarulaError:
@@ -208,44 +238,8 @@ class Runtime:
         self._in_doubt |= error.status in (MarulaError.status, Unavailable.status)
         return error
 
-    def _warm_up(self, complaint: str) -> None:
-        """Answer one request. No client's text is involved, so a failure may show its whole message."""
-        names = [DEFAULT_ADAPTER] if DEFAULT_ADAPTER in self._adapters else [BASE_MODEL, *self._adapters[:1]]
-        for name in names:
-            try:
-                instance = self.task.warm_up_instance | {"adapter": name}
-                job = self._preparer.job(Job("warm-up", 0, False, None), instance, may_prepare=True).job
-                self.task.add(job)
-                while not any(_is_result(event) for event in self.task.step()):
-                    pass
-                return
-            except BadRequest as error:
-                # A classifier's base may have no head of its own.
-                if error.field != "adapter":
-                    raise ModelError(f"{complaint}: {error}") from error
-            except MarulaError:
-                raise
-            except Exception as error:
-                raise ModelError(f"{complaint}: {error!r:.400}") from error
-
     def _log_load(self, seconds: float) -> None:
-        memory = "; ".join(
-            f"{device}: {format_size(used['allocated'])} allocated, {format_size(used['reserved'])} reserved"
-            for device, used in self.stats()["memory"].items()
-        )
+        memory = describe_memory(self.stats()["memory"])
         parameters, precision = f"{self.task.parameter_count:,}", str(self.dtype).removeprefix("torch.")
         what = f"{self._name} ({self.task_name}, {precision}, {parameters} parameters)"
         log.info("Loaded %s in %.1f s. Memory on %s", what, seconds, memory)
-
-    def _return_memory(self) -> None:
-        import torch
-
-        gc.collect()
-        if self.device.type != "cpu":
-            torch.accelerator.empty_cache()
-
-
-def _is_result(event: Event) -> bool:
-    if event.error:
-        raise event.error
-    return event.result is not None

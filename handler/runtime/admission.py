@@ -14,7 +14,9 @@ from ..adapters.root import AdapterRoot, Lookup
 from ..adapters.version import Version
 from ..failures import explain
 from ..messages import Event
+from ..settings import BASE_MODEL
 from ..tasks.base import Job, Task
+from ..traces import AdapterUsage, Trace
 from .intake import Intake
 from .preparer import Preparer, Waiting
 
@@ -29,8 +31,11 @@ class Progress:
     """The unfinished jobs of one request."""
 
     waiting: deque[Waiting]
+    trace: Trace
     size: int
     running: dict[int, Job] = field(default_factory=dict)
+    # Where each running job's tokens are counted.
+    usages: dict[int, AdapterUsage] = field(default_factory=dict)
     # One for each name, so that all of a request's instances see the same version of an adapter.
     lookups: dict[str, Lookup | Version] = field(default_factory=dict)
     # The intake's work on the next jobs, whose adapters have been loaded from the root.
@@ -50,13 +55,13 @@ class Admission:
     ) -> None:
         self.requests: dict[str, Progress] = {}
         self.running = self.waiting = 0
-        self.adapter_lru = AdapterLru(max_loaded_adapters, preparer.load_adapter, task.unload_adapter)
+        self.adapter_lru = AdapterLru(max_loaded_adapters, preparer.load_adapter, preparer.unload_adapter)
         self._task, self._preparer, self._intake, self._root = task, preparer, intake, root
         self._versions: dict[Job, Version] = {}
         self._awaited: list[futures.Future[Any]] = []
 
-    def enter(self, request_id: str, jobs: list[Waiting], size: int) -> None:
-        self.requests[request_id] = Progress(deque(jobs), size)
+    def enter(self, request_id: str, jobs: list[Waiting], trace: Trace, size: int) -> None:
+        self.requests[request_id] = Progress(deque(jobs), trace, size)
         self.waiting += len(jobs)
 
     def leave(self, request_id: str) -> None:
@@ -110,6 +115,8 @@ class Admission:
             progress = self.requests.get(event.request_id)
             if progress is None or event.index not in progress.running:
                 continue
+            if event.result is not None or progress.trace.first_output_at is None:
+                _note_output(progress, event)
             if event.result is not None or event.error:
                 self._retire(progress.running.pop(event.index))
                 ended.add(event.request_id)
@@ -128,7 +135,11 @@ class Admission:
         waiting = progress.waiting[0]
         if waiting.options is not None and not self._prepare_next(progress):
             return False
+        waiting.job.started_at = time.monotonic()
         self._task.add(waiting.job)
+        usage = AdapterUsage(self._preparer.versions[waiting.adapter] if waiting.adapter else None)
+        name = waiting.root_name or waiting.adapter or BASE_MODEL
+        progress.usages[waiting.job.index] = progress.trace.adapters.setdefault(name, usage)
         progress.running[waiting.job.index] = progress.waiting.popleft().job
         self.running += 1
         self.waiting -= 1
@@ -174,7 +185,7 @@ class Admission:
             return True
         assert waiting.options
         if name := self._take_adapter(progress, waiting.root_name, waiting.job):
-            waiting.options = waiting.options.model_copy(update={"adapter": name})
+            waiting.adapter, waiting.options = name, waiting.options.model_copy(update={"adapter": name})
         return bool(name)
 
     def _take_adapter(self, progress: Progress, root_name: str, job: Job) -> str | None:
@@ -201,3 +212,16 @@ class Admission:
     def _release_adapter(self, job: Job) -> None:
         if version := self._versions.pop(job, None):
             self.adapter_lru.release(version)
+
+
+def _note_output(progress: Progress, event: Event) -> None:
+    job = progress.running[event.index]
+    progress.trace.note_output(job.started_at, job.first_output_at or time.monotonic())
+    if event.result is not None:
+        usage = progress.usages.pop(event.index)
+        usage.prompt_tokens += job.prompt_tokens or _count(event.result.get("prompt_tokens"))
+        usage.completion_tokens += _count(event.result.get("completion_tokens"))
+
+
+def _count(value: object) -> int:
+    return value if isinstance(value, int) else 0

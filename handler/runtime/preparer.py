@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..adapters.root import AdapterRoot
-from ..errors import BadRequest
+from ..errors import BadRequest, ModelError, StorageError
 from ..failures import explain
 from ..messages import Json, Request
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER
 from ..storage.progress import abridge
 from ..tasks.base import Job, Options, Task
+from ..weights.version import version_of
 from .instances import check_instance, shown
 from .intake import Turns
 
@@ -22,6 +23,8 @@ class Waiting:
     job: Job
     # None once the job is prepared.
     options: Options | None
+    # What the task calls the adapter.
+    adapter: str | None = None
     # Set for an adapter from the root. The job is prepared once that is loaded, as it may bring a tokenizer.
     root_name: str | None = None
 
@@ -31,6 +34,8 @@ class Preparer:
 
     def __init__(self, task: Task, adapters: Collection[str], merged: bool, root: AdapterRoot | None) -> None:
         self.beside_steps = task.prepare_threads != "step"
+        # Of each loaded adapter, by what the task calls it.
+        self.versions: dict[str, str] = {}
         self._task, self._adapters, self._merged, self._root = task, adapters, merged, root
         self._alone: AbstractContextManager[object] = (
             threading.Lock() if task.prepare_threads == "one" else nullcontext()
@@ -57,14 +62,14 @@ class Preparer:
             raise BadRequest("the default adapter is merged into the weights, so there is no base", "adapter")
         if name == BASE_MODEL or name in self._adapters:
             options = options.model_copy(update={"adapter": None if name == BASE_MODEL else name})
-            waiting = Waiting(job, options)
+            waiting = Waiting(job, options, options.adapter)
             if may_prepare:
                 self.prepare(waiting)
             return waiting
         if self._root is None:
             choices = abridge([BASE_MODEL, *self._adapters], most=20)
             raise BadRequest(f"unknown adapter '{shown(name)}'; choose from: {choices}", "adapter")
-        return Waiting(job, options, self._root.name_of(name))
+        return Waiting(job, options, root_name=self._root.name_of(name))
 
     def prepare(self, waiting: Waiting) -> None:
         with self._alone:
@@ -83,5 +88,14 @@ class Preparer:
         return None
 
     def load_adapter(self, name: str, folder: Path) -> None:
+        try:
+            version = version_of(folder)
+        except (OSError, StorageError) as error:
+            raise ModelError(f"the adapter in {folder} cannot be read: {error}") from None
         with self._alone:
             self._task.load_adapter(name, folder)
+        self.versions[name] = version
+
+    def unload_adapter(self, name: str) -> None:
+        self._task.unload_adapter(name)
+        del self.versions[name]

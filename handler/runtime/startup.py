@@ -6,18 +6,21 @@ import importlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from ..settings import Settings
-from ..tasks.base import ModelSpec
+from ..errors import BadRequest, MarulaError, ModelError
+from ..messages import Event
+from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
+from ..storage.progress import format_size
+from ..tasks.base import Job, ModelSpec, Task
 from ..weights.configs import CONFIG, read_config
 from ..weights.sources import Sources, resolve_sources
+from .preparer import Preparer
 
 _SLOW_IMPORTS = ("torch", "transformers.modeling_utils", "transformers.models.auto.tokenization_auto")
 
-# Otherwise native libraries, such as Triton, print a list of leaked objects after the last line of the log.
-atexit.register(gc.unfreeze)
-
 
 def fetch_while_importing(settings: Settings) -> Sources:
+    # Otherwise native libraries, such as Triton, print a list of leaked objects after the log's last line.
+    atexit.register(gc.unfreeze)
     # Both threads need it, and two threads that enter one cycle of imports can see it half done.
     importlib.import_module("huggingface_hub.hf_api")
     failed = threading.Event()
@@ -44,11 +47,45 @@ def fetch_while_importing(settings: Settings) -> Sources:
     return sources
 
 
-def specify(sources: Sources, gpu_id: int | None) -> ModelSpec:
+def specify(sources: Sources, gpu_id: int | None, owns_process: bool) -> ModelSpec:
     from .. import devices
 
-    devices.limit_threads()
+    if owns_process:
+        devices.limit_threads()
     settings, config = sources.settings, read_config(sources.model / CONFIG)
     device = devices.choose_device(settings.device, gpu_id)
     dtype = devices.choose_dtype(settings.precision, device, config.get("dtype") or config.get("torch_dtype"))
     return ModelSpec(sources.model, settings, device, dtype, sources.adapters)
+
+
+def warm_up(task: Task, preparer: Preparer, adapters: list[str], complaint: str) -> None:
+    """Answer one request. No client's text is involved, so a failure may show its whole message."""
+    for name in [DEFAULT_ADAPTER] if DEFAULT_ADAPTER in adapters else [BASE_MODEL, *adapters[:1]]:
+        try:
+            instance = task.warm_up_instance | {"adapter": name}
+            task.add(preparer.job(Job("warm-up", 0, False, None), instance, may_prepare=True).job)
+            while not any(_is_result(event) for event in task.step()):
+                pass
+            return
+        except BadRequest as error:
+            # A classifier's base may have no head of its own.
+            if error.field != "adapter":
+                raise ModelError(f"{complaint}: {error}") from error
+        except MarulaError:
+            raise
+        except Exception as error:
+            raise ModelError(f"{complaint}: {error!r:.400}") from error
+
+
+def _is_result(event: Event) -> bool:
+    if event.error:
+        raise event.error
+    return event.result is not None
+
+
+def describe_memory(memory: dict[str, dict[str, int]]) -> str:
+    def words(device: str, used: dict[str, int]) -> str:
+        allocated, reserved = format_size(used["allocated"]), format_size(used["reserved"])
+        return f"{allocated} resident" if device == "cpu" else f"{allocated} allocated, {reserved} reserved"
+
+    return "; ".join(f"{device}: {words(device, used)}" for device, used in memory.items())

@@ -26,6 +26,8 @@ class Inbox:
 
     def __init__(self) -> None:
         self.complete = False
+        # The latest that the worker has said of the request.
+        self.facts: Json = {}
         self._chunks: list[ResponseChunk] = []
         self._error: MarulaError | None = None
         self._news = asyncio.Event()
@@ -33,6 +35,7 @@ class Inbox:
     def put(self, chunk: ResponseChunk) -> None:
         self._chunks.append(chunk)
         self.complete = chunk.last
+        self.facts.update(chunk.facts or ())
         self._news.set()
 
     def fail(self, error: MarulaError) -> None:

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
-import math
 import re
 import time
 import uuid
@@ -22,23 +20,22 @@ from ..protocols.garden import GARDEN_ROUTE
 from ..protocols.openai_base import MODEL_ROUTE
 from ..protocols.routes import PREDICT_ROUTE, ROUTES, format_of_route
 from ..settings import Settings
+from ..traces import VERSION_HEADER
 from ..worker.frames import READ_SIZE, ResponseChunk
 from .backend import Backend, Inbox
 from .guard import Guard
 from .metrics import Metrics
+from .records import Records
 from .uploads import Uploads
-
-log = logging.getLogger(__name__)
 
 # nginx's number for a client that left before its reply ended.
 CLIENT_LEFT = 499
 _STATS_SECONDS = 2
-# A line for each refusal would take time that an overloaded server lacks.
-_OVERLOAD_LOG_SECONDS = 1
 _REQUEST_ID = re.compile(r"[\w.:/=-]{1,128}", re.ASCII)
 _ID = web.RequestKey("id", str)
 # How a request ended, where its status line could not say.
 _OUTCOME = web.RequestKey("outcome", int)
+_FACTS = web.RequestKey("facts", dict)
 
 
 class Gateway:
@@ -52,7 +49,7 @@ class Gateway:
         self._settings = settings
         self._guard = Guard(settings, loopback)
         self._uploads = Uploads(settings.client_timeout)
-        self._overload_logged = -math.inf
+        self._records = Records(self.metrics)
 
     def application(self) -> web.Application:
         settings = self._settings
@@ -94,18 +91,8 @@ class Gateway:
         # The pattern, because the path itself is the client's text.
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
-        if route == "/metrics" and status == 200:
-            return
-        self.metrics.requests.labels(route, status).inc()
-        if status == 200:
-            self.metrics.duration.labels(route).observe(seconds)
-        if status == Overloaded.status:
-            if time.monotonic() - self._overload_logged < _OVERLOAD_LOG_SECONDS:
-                return
-            self._overload_logged = time.monotonic()
-        fields = {"request_id": request[_ID], "route": route, "status": status, "seconds": round(seconds, 4)}
-        level = logging.WARNING if status >= 500 else logging.INFO
-        log.log(level, "%s %d %.3f s id=%s", route, status, seconds, request[_ID], extra={"fields": fields})
+        if route != "/metrics" or status != 200:
+            self._records.add(request[_ID], route, status, seconds, request.get(_FACTS))
 
     def _state(self) -> str:
         if self.draining:
@@ -141,9 +128,12 @@ class Gateway:
             self.open_requests += 1
             try:
                 async with backend.ask(route, body) as inbox:
+                    request[_FACTS] = inbox.facts
                     chunk = await inbox.next()
-                    if chunk.streamed:
-                        self.metrics.first_token.observe(time.monotonic() - started)
+                    if inbox.facts and chunk.status == 200:
+                        # A plain reply comes only when its decoding is over.
+                        held = 0 if chunk.streamed else inbox.facts["decode_seconds"]
+                        self.metrics.first_token.observe(time.monotonic() - started - held)
                     return await self._respond(request, chunk, inbox)
             finally:
                 self.open_requests -= 1
@@ -188,6 +178,8 @@ async def _playground(request: web.Request) -> web.Response:
 async def _stamp(request: web.Request, response: web.StreamResponse) -> None:
     if _ID in request:
         response.headers["X-Request-Id"] = request[_ID]
+    if facts := request.get(_FACTS):
+        response.headers[VERSION_HEADER] = facts["version"]
     response.headers["X-Content-Type-Options"] = "nosniff"
 
 

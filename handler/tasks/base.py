@@ -29,6 +29,11 @@ class Job:
     index: int
     stream: bool
     work: Any
+    # For the request's log line, in `time.monotonic()`. The runtime takes the time of `add`, that of the
+    # first event, and the result's `prompt_tokens`, unless the task knows better.
+    started_at: float = 0.0
+    first_output_at: float | None = None
+    prompt_tokens: int = 0
 
     def event(
         self, delta: Json | None = None, result: Json | None = None, error: MarulaError | None = None

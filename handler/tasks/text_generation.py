@@ -1,5 +1,6 @@
 """The text-generation task: decoder-only language models."""
 
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -145,6 +146,8 @@ class TextGeneration(Task):
         events = []
         for sequence, choices in self.engine.step():
             job = self._jobs[sequence]
+            if job.first_output_at is None:
+                job.started_at, job.first_output_at = sequence.started_at or job.started_at, time.monotonic()
             work: _Work = job.work
             answer, before = work.answer, work.answer.completion_tokens
             if work.echo is not None and choices:

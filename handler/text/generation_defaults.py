@@ -1,6 +1,6 @@
 """What a model's generation_config.json says, for the options that a request leaves out."""
 
-import random
+import secrets
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -69,7 +69,7 @@ class GenerationDefaults:
             repetition_penalty=chosen("repetition_penalty", 1),
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
-            seed=random.getrandbits(64) if options.seed is None else options.seed,
+            seed=secrets.randbits(64) if options.seed is None else options.seed,
             logprobs=options.logprobs,
             processors=tuple(processors),
         )

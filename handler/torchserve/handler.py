@@ -20,6 +20,7 @@ from ..protocols.body import write_body
 from ..protocols.routes import INFO_ROUTE, format_of_route, takes_body
 from ..runtime.hooks import HOOK_NAMES, checked_hooks
 from ..settings import load_settings
+from ..traces import VERSION_HEADER
 from ..worker.frames import ABORT, ResponseChunk, Unpacker, WorkerRequest, pack
 from ..worker.process import LINK_VARIABLE
 from ..worker.service import Service
@@ -42,11 +43,14 @@ class _Response:
     unsent: bytearray = field(default_factory=bytearray)
     status: int = 200
     content_type: str = "application/json"
+    version: str | None = None
     started: bool = False
     complete: bool = False
 
     def add(self, chunk: ResponseChunk) -> None:
         self.unsent += chunk.data
+        if chunk.facts:
+            self.version = chunk.facts["version"]
         self.status, self.content_type, self.complete = chunk.status, chunk.content_type, chunk.last
 
 
@@ -115,7 +119,7 @@ class MarulaHandler(BaseHandler):
         if takes_body(route) and fields.keys().isdisjoint(("body", "data")):
             error = BadRequest("TorchServe read the body as a form; send Content-Type: application/json")
             refusal = write_body(format_of_route(route).error_body(error))
-            self._deliver([ResponseChunk(request_id, error.status, False, True, refusal)])
+            self._deliver([ResponseChunk(request_id, error.status, False, True, None, refusal)])
             return
         if not isinstance(body, bytes | bytearray):
             # TorchServe has decoded it, by its Content-Type.
@@ -161,6 +165,8 @@ class MarulaHandler(BaseHandler):
         if not response.started:
             context.set_response_status(response.status, idx=index)
             context.set_response_content_type(index, response.content_type)
+            if response.version:
+                context.set_response_header(index, VERSION_HEADER, response.version)
             response.started = True
         if last:
             del self._responses[request_id]

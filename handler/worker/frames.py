@@ -29,6 +29,8 @@ class ResponseChunk(NamedTuple):
     status: int
     streamed: bool
     last: bool
+    # `Trace.facts`, in a reply's first and last chunks.
+    facts: dict[str, Any] | None
     data: bytes
 
     @property

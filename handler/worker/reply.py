@@ -7,6 +7,7 @@ from ..failures import explain
 from ..messages import Event, Json
 from ..protocols.base import Codec, server_sent_events
 from ..protocols.body import body_size, check_reply_size, write_body
+from ..traces import Trace
 from .frames import ResponseChunk
 from .hooked import Postprocessed
 
@@ -17,7 +18,8 @@ class Reply:
     # Set once the body has been read, which is before any result.
     codec: Codec
 
-    def __init__(self, request_id: str, wire_format: type[Codec]) -> None:
+    def __init__(self, request_id: str, wire_format: type[Codec], trace: Trace) -> None:
+        self._trace = trace
         self.wire_format = wire_format
         self.unsent: list[Json | str] = []
         # Until a stream's first event has gone out, a failure can still have its own status.
@@ -51,10 +53,12 @@ class Reply:
     def chunk(self) -> ResponseChunk:
         """All that is new."""
         unsent, self.unsent = self.unsent, []
+        facts = self._trace.facts() if self.over or not self.started else None
         try:
-            return self._failure(self._error, unsent) if self._error else self._success(unsent)
+            chunk = self._failure(self._error, unsent) if self._error else self._success(unsent)
         except Exception as cause:
-            return self._failure(explain(cause, "writing a reply"), [])
+            chunk = self._failure(explain(cause, "writing a reply"), [])
+        return chunk._replace(facts=facts) if facts else chunk
 
     def _keep(self, index: int, result: Json) -> None:
         self._size += body_size(result)
@@ -70,14 +74,14 @@ class Reply:
             unsent += self.codec.last_chunks(results)
         data = server_sent_events(unsent)
         self.started = True
-        return ResponseChunk(self.id, 200, True, self.over, data)
+        return ResponseChunk(self.id, 200, True, self.over, None, data)
 
     def _failure(self, error: MarulaError, unsent: list[Json | str]) -> ResponseChunk:
         body = self.wire_format.error_body(self.codec.explain(error) if hasattr(self, "codec") else error)
         if self.started:
-            return ResponseChunk(self.id, error.status, True, True, server_sent_events([*unsent, body]))
+            return ResponseChunk(self.id, error.status, True, True, None, server_sent_events([*unsent, body]))
         return plain(self.id, error.status, body)
 
 
 def plain(request_id: str, status: int, body: object) -> ResponseChunk:
-    return ResponseChunk(request_id, status, False, True, write_body(body))
+    return ResponseChunk(request_id, status, False, True, None, write_body(body))

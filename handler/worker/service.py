@@ -72,7 +72,7 @@ class Service:
             call = Call(request.id, request.route, self.describe(), garden)
             if not takes_body(request.route):
                 return [plain(request.id, 200, wire_format({}, call).reply([]))]
-            reply = Reply(request.id, wire_format)
+            reply = Reply(request.id, wire_format, call.trace)
             self._runtime.receive(request.id, self._read(request.body, call, reply), len(request.body))
         except Exception as cause:
             error = explain(cause, "reading a request")
@@ -96,7 +96,7 @@ class Service:
         if hooked and self._hooks.postprocess:
             codec = Postprocessed(codec, self._hooks, given, reply.dropped)
         reply.codec = codec
-        return Request(call.id, codec.instances, codec.stream)
+        return Request(call.id, codec.instances, codec.stream, call.trace)
 
     def step(self) -> list[ResponseChunk]:
         """Run one step of the model. A reply's first and last chunks are never held back."""

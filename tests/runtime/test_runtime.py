@@ -20,7 +20,7 @@ def test_the_load_is_logged(start, caplog):
     caplog.set_level(logging.INFO)
     start(device="cpu", precision="float32")
     line = r"Loaded \S+model \(text-generation, float32, 1,234,567 parameters\) in [\d.]+ s\. Memory on cpu: "
-    assert re.search(line + r".+ allocated, .+ reserved", caplog.text)
+    assert re.search(line + r"[\d.]+ \w+ resident$", caplog.text)
 
 
 def test_a_failed_warm_up_shows_its_cause(start, monkeypatch):

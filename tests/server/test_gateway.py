@@ -170,7 +170,7 @@ def test_request_ids_are_echoed_or_made_and_logs_hold_no_prompt(server):
     assert server.post(body, headers={"X-Request-Id": "mine-1"}).headers["X-Request-Id"] == "mine-1"
     made = server.post(body | {"x": 1}, headers={"X-Request-Id": "two words"}).headers["X-Request-Id"]
     assert re.fullmatch("[0-9a-f]{32}", made)
-    assert re.search(rf"/predict 200 \S+ s id=mine-1\n.*/predict 400 \S+ s id={made}\n", server.log)
+    assert re.search(rf"/predict 200 \S+ s id=mine-1 .*\n.*/predict 400 \S+ s id={made}\n", server.log)
     assert "private" not in server.log
 
 

@@ -140,6 +140,7 @@ class TextClassification(Task):
     def _event(self, job: Job, logits: Tensor | MarulaError) -> Event:
         text, labels = job.work
         self.tokens_read += len(text)
+        job.prompt_tokens = len(text)
         if isinstance(logits, MarulaError):
             return job.event(error=logits)
         try:
