@@ -6,7 +6,7 @@ from ..descriptions import reference_class
 from ..errors import MarulaError
 from ..messages import Json
 from ..runtime.hooks import HOOK_NAMES, load_hooks
-from ..settings import Settings
+from ..settings import GARDEN_TASKS, Settings
 from .layout import HOOKS_FILE
 from .manifest import Manifest
 from .report import Check
@@ -34,8 +34,8 @@ def check_hooks(
     defined = " and ".join(name for name in HOOK_NAMES if getattr(hooks, name))
     same = f", and are the same as {settings.hooks}" if settings.hooks else ""
     instances = [{"prompt": each} if isinstance(each, str) else each for each in made]
-    task = Settings(task=manifest.settings.task).task_name
-    if instances and task and (reference := reference_class(task)):
+    task = manifest.settings.task
+    if instances and task and (reference := reference_class(GARDEN_TASKS.get(task, task))):
         # `preprocess` may set options that verify chooses itself, such as the temperature.
         instances = [{name: each[name] for name in reference.fields if name in each} for each in instances]
     return Check("ok", "hooks", f"they load, define {defined}{same}"), instances
