@@ -41,6 +41,8 @@ class FakeVertex(Loopback):
         self.endpoints, self.models, self.replicas, self.operations, self.registry = {}, {}, {}, {}, {}
         # The name of each call that changes something, and the split after each change of traffic.
         self.changes, self.splits = [], []
+        # Batch prediction jobs, and what does a job's work and returns the fields that it ends with.
+        self.jobs, self.run_job = {}, None
         # For a method's name, what its next call is refused with.
         self.faults = {}
         self.start = lambda model, deployment: Replica()
@@ -109,6 +111,10 @@ class FakeVertex(Loopback):
             r"POST endpoints/([^/:]+):undeployModel": self.undeploy_model,
             r"POST models:upload": self.upload_model,
             r"DELETE models/([^/:]+)": self.delete_model,
+            r"GET batchPredictionJobs": self.list_jobs,
+            r"GET batchPredictionJobs/(\d+)": self.get_job,
+            r"POST batchPredictionJobs": self.create_job,
+            r"DELETE batchPredictionJobs/(\d+)": self.delete_job,
         }
         for pattern, method in routes.items():
             if match := re.fullmatch(pattern, f"{verb} {rest[1]}"):
@@ -232,6 +238,36 @@ class FakeVertex(Loopback):
     def delete_model(self, query, body, model_id):
         _require(not self._users_of(model_id), "The model is deployed.")
         return self._deletion(self.models, model_id)
+
+    def list_jobs(self, query, body):
+        jobs = [
+            job for job in self.jobs.values() if query["filter"] == f'display_name="{job["displayName"]}"'
+        ]
+        return _page("batchPredictionJobs", jobs, query)
+
+    def create_job(self, query, body):
+        _found(self.models, body["model"].rpartition("/")[2])
+        job_id = str(next(self._ids))
+        self.jobs[job_id] = body | {
+            "name": f"{LOCATION}/batchPredictionJobs/{job_id}",
+            "state": "JOB_STATE_PENDING",
+        }
+        return self.jobs[job_id]
+
+    def get_job(self, query, body, job_id):
+        """The work is done at the second poll."""
+        job = _found(self.jobs, job_id)
+        if job["state"] == "JOB_STATE_RUNNING":
+            job |= self.run_job(job)
+        elif job["state"] == "JOB_STATE_PENDING":
+            job["state"] = "JOB_STATE_RUNNING"
+        return job
+
+    def delete_job(self, query, body, job_id):
+        _require(
+            self.jobs[job_id]["state"] not in ("JOB_STATE_PENDING", "JOB_STATE_RUNNING"), "It still runs."
+        )
+        return self._deletion(self.jobs, job_id)
 
     def _users_of(self, model_id):
         return [

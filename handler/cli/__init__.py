@@ -14,6 +14,7 @@ COMMANDS = {
     "serve": "Serve a model or an archive.",
     "predict": "Ask a local server or a Vertex AI endpoint.",
     "eval": "Rank checkpoints on held-out data.",
+    "batch": "Answer each row of a file, here or on Vertex AI.",
     "pack": "Write a model and its adapters to a .mar.",
     "verify": "Prove that a .mar is whole and answers as the trained model does.",
     "shard": "Split or re-split safetensors.",

@@ -4,14 +4,14 @@ import dataclasses
 import json
 import shlex
 import sys
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..descriptions import describe
 from ..errors import UsageError
 from ..messages import Json
-from . import options
+from . import cloud, options
 
 if TYPE_CHECKING:
     from ..vertex.plan import Plan
@@ -20,12 +20,9 @@ if TYPE_CHECKING:
 
 def command(
     model: options.Model,
-    project: Annotated[str | None, typer.Option(help="The Google Cloud project's id.")] = None,
-    region: Annotated[str | None, typer.Option(help="Such as us-central1.")] = None,
-    image: Annotated[
-        str | None,
-        typer.Option(help="Marula's image in Artifact Registry. Unset, you are told how to make it."),
-    ] = None,
+    project: cloud.Project = None,
+    region: cloud.Region = None,
+    image: cloud.Image = None,
     endpoint: Annotated[
         str | None, typer.Option(help="The endpoint's id or full name. Unset, it is named after MODEL.")
     ] = None,
@@ -36,13 +33,9 @@ def command(
     trust_remote_code: options.TrustRemoteCode = None,
     include: options.Include = None,
     hooks: options.Hooks = None,
-    device: Annotated[
-        Literal["cuda", "cpu"] | None, typer.Option(case_sensitive=False, help="cuda when unset.")
-    ] = None,
-    gpu: Annotated[
-        str | None, typer.Option(help="Such as l4 or h100-80gb. Unset, the smallest that fits.")
-    ] = None,
-    machine_type: Annotated[str | None, typer.Option(help="Such as g2-standard-8 or n2-standard-8.")] = None,
+    device: cloud.Device = None,
+    gpu: cloud.Gpu = None,
+    machine_type: cloud.MachineType = None,
     min_replicas: Annotated[int, typer.Option(min=1)] = 1,
     max_replicas: Annotated[int | None, typer.Option(min=1, help="--min-replicas when unset.")] = None,
     target_utilization: Annotated[
@@ -54,18 +47,10 @@ def command(
             min=1, max=99, metavar="PERCENT", help="Take only this much traffic, and retire nothing."
         ),
     ] = None,
-    bucket: Annotated[
-        str | None,
-        typer.Option(metavar="gs://BUCKET", help="Where to stage files. Unset, Marula makes a bucket."),
-    ] = None,
+    bucket: cloud.Bucket = None,
     stage: Annotated[bool, typer.Option("--stage", help="Stage public Hub models too.")] = False,
-    service_account: Annotated[
-        str | None, typer.Option(metavar="EMAIL", help="What the container runs as.")
-    ] = None,
-    env: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="A variable for the container; repeat for more."),
-    ] = None,
+    service_account: cloud.ServiceAccount = None,
+    env: cloud.Variables = None,
     test_instance: Annotated[
         str | None, typer.Option(metavar="JSON", help="What the model must answer before it takes traffic.")
     ] = None,
@@ -73,13 +58,11 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Check a model, deploy it to a Vertex AI endpoint, and test it. Running it again is safe."""
-    from rich.console import Console
-
     from ..settings import load_settings
     from ..vertex.bundle import origins_of, read_bundle
     from ..vertex.client import EndpointName
     from ..vertex.commands import equal_commands, summary
-    from ..vertex.image import build_command, parse_image, pin_image, suggested_image
+    from ..vertex.image import parse_image, suggested_image
     from ..vertex.machines import choose_machine
     from ..vertex.plan import Plan, default_endpoint_id
     from ..vertex.rollout import Rollout
@@ -113,17 +96,17 @@ def command(
         service_account=service_account,
         given_bucket=bucket,
     )
-    build = [] if image else [build_command(plan.image, machine.device)]
     if dry_run:
-        _show_plan(plan, summary(plan), [*build, *equal_commands(plan)], as_json)
+        resources = {
+            "endpoint": plan.endpoint_resource,
+            "model": plan.model_resource,
+            "deployment": plan.deployment_resource,
+        }
+        cloud.show_plan(plan, bool(image), summary(plan), resources, equal_commands(plan), as_json)
         return
-    if build:
-        raise UsageError(f"add --image {plan.image}\nTo make it, run this in Marula's checkout: {build[0]}")
-    pinned, cuda = pin_image(plan.image, name.region, machine.device)
-    plan = dataclasses.replace(plan, image=pinned, cuda=cuda)
-    print(_table(summary(plan)), file=sys.stderr)
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    outcome = Rollout(plan, console).run()
+    plan = cloud.with_pinned_image(plan, bool(image))
+    print(cloud.table(summary(plan)), file=sys.stderr)
+    outcome = Rollout(plan, cloud.console()).run()
     print(json.dumps(dataclasses.asdict(outcome), indent=2) if as_json else _report(plan, outcome))
 
 
@@ -135,23 +118,6 @@ def _instance(text: str) -> Json:
     if not isinstance(instance, dict):
         raise UsageError("""--test-instance takes a JSON object, such as '{"prompt": "Hello"}'""")
     return instance
-
-
-def _table(rows: dict[str, str]) -> str:
-    return "\n".join(f"{name:<10}{value}" for name, value in rows.items())
-
-
-def _show_plan(plan: "Plan", rows: dict[str, str], commands: list[str], as_json: bool) -> None:
-    if as_json:
-        resources = {
-            "endpoint": plan.endpoint_resource,
-            "model": plan.model_resource,
-            "deployment": plan.deployment_resource,
-        }
-        print(json.dumps({"summary": rows, **resources, "commands": commands}, indent=2))
-    else:
-        # As comments, so that all of the output is a script.
-        print(*(f"# {line}" for line in _table(rows).splitlines()), "", *commands, sep="\n")
 
 
 def _report(plan: "Plan", outcome: "Outcome") -> str:
@@ -170,7 +136,7 @@ def _report(plan: "Plan", outcome: "Outcome") -> str:
     removal = f"marula undeploy {outcome.endpoint}"
     return "\n".join(
         [
-            _table({name: str(value) for name, value in rows.items() if value}),
+            cloud.table({name: str(value) for name, value in rows.items() if value}),
             "\nCall it:",
             "  " + shlex.join(["marula", "predict", "Hello", "--endpoint", outcome.endpoint, *saving]),
             "  " + curl_command(f"{outcome.url}:rawPredict", {"instances": [plan.bundle.test_instance]}),

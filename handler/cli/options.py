@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,6 +35,10 @@ Include = Annotated[
     list[str] | None,
     typer.Option(metavar="PATTERN", help="Also ship files that no loader reads; repeat for more."),
 ]
+Parameters = Annotated[
+    list[str] | None,
+    typer.Option("--option", "-p", metavar="NAME=VALUE", help="Such as max_tokens=50; repeat for more."),
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace existing output.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -55,6 +60,20 @@ def adapter_flags(values: list[str] | None) -> dict[str, Any]:
             )
         uris[name] = uri
     return {"adapter": uris.pop(DEFAULT_ADAPTER, None), "adapters": uris or None}
+
+
+def parameters_of(values: list[str] | None) -> dict[str, Any]:
+    """Repeated `-p NAME=VALUE` as an instance's options. A value that is not JSON is text."""
+    parameters = {}
+    for given in values or ():
+        name, separator, value = given.partition("=")
+        if not separator:
+            raise UsageError(f"--option takes NAME=VALUE, such as max_tokens=50, and not {given!r}")
+        try:
+            parameters[name.strip()] = json.loads(value)
+        except ValueError:
+            parameters[name.strip()] = value
+    return parameters
 
 
 def fetching_environment() -> dict[str, str]:

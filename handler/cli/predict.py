@@ -29,10 +29,7 @@ def command(
         bool, typer.Option("--chat", help="Send TEXT through the model's chat template.")
     ] = False,
     adapter: Annotated[str | None, typer.Option(help="The name of one of the server's adapters.")] = None,
-    option: Annotated[
-        list[str] | None,
-        typer.Option("--option", "-p", metavar="NAME=VALUE", help="Such as max_tokens=50; repeat for more."),
-    ] = None,
+    option: options.Parameters = None,
     stream: Annotated[bool, typer.Option("--stream", help="Print the text as it is written.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Where to save an image.")] = None,
     force: options.Force = False,
@@ -47,7 +44,7 @@ def command(
         raise UsageError(f"{output} exists; add --force to replace it")
     text = _read_stdin() if text == "-" else text
     instance: Json = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
-    instance |= dict(map(_option, option or ()))
+    instance |= options.parameters_of(option)
     instance |= {name: value for name, value in {"adapter": adapter, "stream": stream}.items() if value}
     body = {"instances": [instance]}
     try:
@@ -65,16 +62,6 @@ def _read_stdin() -> str:
         return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise UsageError("the prompt on stdin is not UTF-8 text; save it as UTF-8") from None
-
-
-def _option(given: str) -> tuple[str, Any]:
-    name, separator, value = given.partition("=")
-    if not separator:
-        raise UsageError(f"--option takes NAME=VALUE, such as max_tokens=50, and not {given!r}")
-    try:
-        return name.strip(), json.loads(value)
-    except ValueError:
-        return name.strip(), value
 
 
 def _call_server(url: str, body: Json) -> requests.Response:

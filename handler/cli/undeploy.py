@@ -6,12 +6,12 @@ import sys
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from ..errors import UsageError
 from ..vertex.api import Vertex
 from ..vertex.client import EndpointName
 from ..vertex.removal import plan_removal, remove
+from . import cloud
 from .options import AsJson, DryRun, Yes
 
 
@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Remove the deployments, staged files, models and endpoint that `marula deploy` made."""
     name = EndpointName.parse(endpoint, project, region)
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = cloud.console()
     vertex = Vertex(name, console)
     removal = plan_removal(vertex, deployment)
     for title, items in (("To remove:", removal.items), ("To keep:", removal.kept)):

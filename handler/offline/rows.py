@@ -3,10 +3,11 @@
 import csv
 import itertools
 import json
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, TextIO
 
 from ..errors import UsageError
 from ..messages import Json
@@ -47,7 +48,7 @@ class Rows:
         self.format = _FORMATS[suffix]
         self.path = fetcher.file(uri)
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Generator[Row, None, None]:
         read = {"jsonl": self._json_rows, "csv": self._csv_rows, "text": self._text_rows}[self.format]
         try:
             with self.path.open(encoding="utf-8-sig") as file:
@@ -62,7 +63,7 @@ class Rows:
             if len(line) > MAX_ROW_CHARACTERS:
                 raise UsageError(f"line {number} of {self.uri} is over {MAX_ROW_CHARACTERS:,} characters")
             if "\0" in line:
-                raise UnicodeError
+                raise UsageError(f"line {number} of {self.uri} holds a NUL, so it is not UTF-8 text")
             yield line
 
     def _text_rows(self, lines: Iterator[str]) -> Iterator[Row]:
@@ -83,8 +84,10 @@ class Rows:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         head = list(itertools.islice(lines, _TITLE_LINES))
         start, delimiter = self._find_header(head)
+        spaced = f"{delimiter} " in "".join(head[start : start + 1])
+        body = itertools.chain(head[start:], lines)
         # Without `strict`, a quote that never closes would swallow the rows after it.
-        reader = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, strict=True)
+        reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         line = start + 1
         try:
             names = [name.strip() for name in next(reader, [])]
@@ -103,15 +106,17 @@ class Rows:
 
     def _find_header(self, head: list[str]) -> tuple[int, str]:
         """The header's index among the first lines, and the delimiter that gives it the most columns."""
-        known, found = set(map(column_key, self._columns)), []
+        known, first, widest = set(map(column_key, self._columns)), None, 0
         for index, line in enumerate(head):
             if line.strip(f"{_DELIMITERS} \n") and not line.lower().startswith("sep="):
                 splits = {each: next(csv.reader([line], delimiter=each)) for each in _DELIMITERS}
                 delimiter = max(splits, key=lambda each: len(splits[each]))
-                if known.intersection(map(column_key, splits[delimiter])):
+                names = [column_key(cell.strip(' "')) for cell in splits[delimiter] if cell.strip()]
+                # Under a line that is as wide, a known name is only a cell's text.
+                if known.intersection(names) and len(names) > widest:
                     return index, delimiter
-                found.append((index, delimiter))
-        return found[0] if found else (len(head), ",")
+                first, widest = first or (index, delimiter), max(widest, len(names))
+        return first or (len(head), ",")
 
 
 def column_key(name: str) -> str:
@@ -138,8 +143,10 @@ def _csv_row(line: int, names: list[str], cells: list[str]) -> Row:
     return Row(line, named)
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+def _finite(text: str) -> float:
+    if math.isfinite(number := float(text)):
+        return number
+    raise ValueError(f"{text[:20]} is not a finite number")
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

@@ -72,14 +72,20 @@ def push(path: Path, uri: str, force: bool = False, include: Sequence[str] = ())
     if not source.files:
         raise UsageError(f"{path} holds no model or archive; name the files to push with --include")
     refuse_secrets(source)
-    if path.is_dir():
-        return upload_folder(source, uri, force)
+    return upload_folder(source, uri, force) if path.is_dir() else upload_file(path, uri, force)
+
+
+def find_object(uri: str) -> Blob | None:
     bucket, place = locate(uri)
+    with explained(uri, _ROLE):
+        return bucket.get_blob(place, retry=retry(), timeout=TIMEOUT)
+
+
+def upload_file(path: Path, uri: str, force: bool) -> Pushed:
+    source, (bucket, place) = FolderSource(path), locate(uri)
     place += path.name if not place or place.endswith("/") else ""
     uri = f"gs://{bucket.name}/{place}"
-    with explained(uri, _ROLE):
-        blob = bucket.get_blob(place, retry=retry(), timeout=TIMEOUT)
-    existing = {path.name: blob} if blob else {}
+    existing = {path.name: blob} if (blob := find_object(uri)) else {}
     changed = _changed(source, existing, force)
     _upload_all(source, {name: bucket.blob(place) for name in changed}, existing, uri)
     return Pushed(uri, changed, sorted(source.files.keys() - changed), source.only(changed).size)

@@ -55,7 +55,7 @@ def calling(step: str) -> Iterator[None]:
 
 
 class Vertex:
-    """One endpoint, and the models of its region."""
+    """One endpoint, and the models and batch prediction jobs of its region."""
 
     def __init__(self, name: EndpointName, console: Console) -> None:
         self._sdk = import_extra(
@@ -74,6 +74,7 @@ class Vertex:
         }
         self._endpoints = self._sdk.EndpointServiceClient(**connection)
         self._models = self._sdk.ModelServiceClient(**connection)
+        self._jobs = self._sdk.JobServiceClient(**connection)
 
     def endpoint(self) -> Json | None:
         with calling(f"Reading {self.name}"):
@@ -158,6 +159,26 @@ class Vertex:
 
     def delete_endpoint(self) -> None:
         self._run("Deleting the endpoint", self._endpoints, "delete_endpoint", {"name": str(self.name)})
+
+    def jobs(self, display_name: str) -> list[Json]:
+        request = {"parent": self.name.location, "filter": f'display_name="{display_name}"'}
+        with calling("Listing the jobs"):
+            return [_to_json(job) for job in self._jobs.list_batch_prediction_jobs(request, **_REPEATED)]
+
+    def job(self, name: str) -> Json:
+        with calling(f"Reading {name}"):
+            return _to_json(self._jobs.get_batch_prediction_job(name=name, **_REPEATED))
+
+    def create_job(self, job: Json) -> Json:
+        request = {
+            "parent": self.name.location,
+            "batch_prediction_job": self._from_json("BatchPredictionJob", job),
+        }
+        with calling("Creating the job"):
+            return _to_json(self._jobs.create_batch_prediction_job(request, timeout=CALL_SECONDS))
+
+    def delete_job(self, name: str) -> None:
+        self._run(f"Deleting {name}", self._jobs, "delete_batch_prediction_job", {"name": name})
 
     def _from_json(self, kind: str, resource: Json) -> Any:
         return getattr(self._sdk, kind).from_json(json.dumps(resource))

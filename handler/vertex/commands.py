@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from ..messages import Json
 from ..storage import FolderSource, Source
 from ..storage.gcs import GcsSource
 from ..storage.progress import abridge, format_size
@@ -41,30 +42,49 @@ def curl_command(url: str, body: object) -> str:
 
 def equal_commands(plan: Plan) -> list[str]:
     endpoint = plan.endpoint
-    where = [f"--project={endpoint.project}", f"--region={endpoint.region}"]
-    lines = [
+    deploying = ["gcloud", "beta", "ai", "endpoints", "deploy-model", endpoint.id]
+    return [
         "# gcloud cannot make a dedicated endpoint.",
         curl_command(
             f"{api_url(endpoint.region)}/v1/{endpoint.location}/endpoints?endpointId={endpoint.id}",
             plan.endpoint_resource,
         ),
+        *_model_commands(plan, needs_bucket=bool(plan.staging_uri)),
+        *(
+            ["# Replace EARLIER with the id of the deployment that has the traffic now."]
+            if plan.canary
+            else []
+        ),
+        _wrapped(deploying, [*_where(plan), *_deploy_flags(plan)]),
     ]
-    if plan.staging_uri and not plan.given_bucket:
+
+
+def job_commands(plan: Plan, job: Json) -> list[str]:
+    (rows,) = job["inputConfig"]["gcsSource"]["uris"]
+    return [
+        *_model_commands(plan, needs_bucket=True),
+        f'# Each line of this file is an instance, with a "{job["instanceConfig"]["keyField"]}" of its own.',
+        shlex.join(["gcloud", "storage", "cp", rows.rpartition("/")[2], rows]),
+        curl_command(
+            f"{api_url(plan.endpoint.region)}/v1beta1/{plan.endpoint.location}/batchPredictionJobs", job
+        ),
+    ]
+
+
+def _where(plan: Plan) -> list[str]:
+    return [f"--project={plan.endpoint.project}", f"--region={plan.endpoint.region}"]
+
+
+def _model_commands(plan: Plan, needs_bucket: bool) -> list[str]:
+    lines = []
+    if needs_bucket and not plan.given_bucket:
         private = ["--uniform-bucket-level-access", "--public-access-prevention"]
-        place = [where[0], f"--location={endpoint.region}"]
+        place = [f"--project={plan.endpoint.project}", f"--location={plan.endpoint.region}"]
         lines.append(shlex.join(["gcloud", "storage", "buckets", "create", plan.bucket, *place, *private]))
     for folder, source in plan.bundle.parts.items():
         lines += _staging(source, f"{plan.staging_uri}/{folder}")
     lines.append("# gcloud cannot set HTTP probes, so Vertex AI's default checks of the same route apply.")
-    lines.append(_wrapped(["gcloud", "ai", "models", "upload"], [*where, *_model_flags(plan)]))
-    if plan.canary:
-        lines.append("# Replace EARLIER with the id of the deployment that has the traffic now.")
-    lines.append(
-        _wrapped(
-            ["gcloud", "beta", "ai", "endpoints", "deploy-model", endpoint.id], [*where, *_deploy_flags(plan)]
-        )
-    )
-    return lines
+    return [*lines, _wrapped(["gcloud", "ai", "models", "upload"], [*_where(plan), *_model_flags(plan)])]
 
 
 def _staging(source: Source, uri: str) -> list[str]:
