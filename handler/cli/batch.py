@@ -32,6 +32,7 @@ def command(
     quantization: options.Quantization = None,
     adapter: options.Adapters = None,
     trust_remote_code: options.TrustRemoteCode = None,
+    hooks: options.Hooks = None,
     max_batch: Annotated[int | None, typer.Option(help="How many rows run together.")] = None,
     project: cloud.Project = None,
     region: cloud.Region = None,
@@ -56,7 +57,7 @@ def command(
 
     reading = Reading(options.parameters_of(option), prompt_column, chat)
     flags: Json = {"model": model, "task": task, "precision": precision, "quantization": quantization}
-    flags |= {"trust_remote_code": trust_remote_code} | options.adapter_flags(adapter)
+    flags |= {"trust_remote_code": trust_remote_code, "hooks": hooks} | options.adapter_flags(adapter)
     backend: Backend
     if project or region:
         from ..vertex.bundle import origins_of, read_bundle
@@ -75,6 +76,8 @@ def command(
         settings = settings.model_copy(update={"task": settings.task_name})
         name = EndpointName.parse(f"batch-{default_endpoint_id(origins_of(settings))}", project, region)
         bundle = read_bundle(settings, include=include or ())
+        if bundle.has_hooks:
+            raise UsageError("a job on Vertex AI cannot run hooks; leave --project and --region out")
         machine = choose_machine(bundle, device, machine_type, gpu)
         plan = Plan(
             endpoint=name,

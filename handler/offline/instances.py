@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import BadRequest, UsageError
 from ..messages import Json
+from ..runtime.hooks import Hooks
 from ..runtime.instances import check_instance, shown
 from ..tasks.base import Task
 from .rows import Row, Rows, column_key, known_fields
@@ -33,7 +34,8 @@ class Reading:
 class Instances:
     """Raises UsageError for a mistake that would fail every row."""
 
-    def __init__(self, task: type[Task], reading: Reading, rows: Rows) -> None:
+    def __init__(self, task: type[Task], reading: Reading, rows: Rows, hooks: Hooks | None = None) -> None:
+        self._hooks = hooks or Hooks()
         self._options, self._reading, self._is_csv = task.options, reading, rows.format == "csv"
         self._fields = task.options.model_fields
         self._prompt = column_key(reading.prompt_column)
@@ -49,7 +51,7 @@ class Instances:
                 raise UsageError(f"-p {error}; the options are: {', '.join(self._fields)}") from None
         first = next((row.value for row in rows if not row.error), None) if self._is_csv else None
         inputs = (self._prompt, "messages") if "prompt" in self._fields else self._fields
-        if first and not known_fields(first, inputs):
+        if first and not self._hooks.preprocess and not known_fields(first, inputs):
             raise UsageError(
                 f"{rows.uri} has no column {reading.prompt_column!r}; it has: {shown(', '.join(first))}. "
                 "Add a header line, or name the column with --prompt-column"
@@ -59,12 +61,12 @@ class Instances:
         """Raises BadRequest for a row that is no instance."""
         if row.error:
             raise BadRequest(row.error)
-        if isinstance(row.value, str):
-            given = {"prompt": row.value}
-        elif isinstance(row.value, dict):
-            given = self._options_in(row.value)
-        else:
+        if not isinstance(row.value, str | dict):
             raise BadRequest("a row must be an object or a string")
+        if isinstance(value := self._hooks.before(row.value, 0), str):
+            given = {"prompt": value}
+        else:
+            given = dict(value) if self._hooks.preprocess else self._options_in(value)
         if self._reading.chat and "messages" not in given and "prompt" in given:
             given["messages"] = [{"role": "user", "content": given.pop("prompt")}]
         return self._reading.parameters | given

@@ -1,30 +1,30 @@
 """Runs `marula batch` on this machine."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
-from ..archive.read import archive_settings, open_archive
+from ..errors import MarulaError
+from ..protocols.body import write_body
 from ..runtime import Runtime
-from ..settings import load_settings
+from ..runtime.hooks import Hooks
 from ..storage.fingerprint import fingerprint
 from ..storage.shipping import model_files
 from ..weights.sources import name_base
-from ..worker.startup import archive_location
+from ..worker.startup import served_settings
 from .batch import Answering
 from .feeding import answers_of
 from .instances import Instances, Reading
-from .rows import Rows
+from .output import Answer
+from .rows import Row, Rows
 
 _SHAPE_ANSWERS = {"task", "precision", "quantization", "max_model_len", "adapter_root"}
 
 
 class LocalBackend:
     def __init__(self, flags: Mapping[str, Any]) -> None:
-        self._settings = load_settings(flags)
-        if archive := archive_location(self._settings):
-            packed = archive_settings(open_archive(archive, self._settings.fetcher()))
-            self._settings = load_settings(flags, packed)
+        self._settings, self._name = served_settings(flags)
 
     def identity(self) -> object:
         """By content, so that a model may be moved between two runs."""
@@ -35,10 +35,29 @@ class LocalBackend:
             return fingerprint(source.only(model_files(source)))
 
         adapters = {name: version(uri) for name, uri in settings.named_adapters.items()}
-        return [version(str(settings.model)), adapters, settings.model_dump(include=_SHAPE_ANSWERS)]
+        hooks = settings.hooks and version(settings.hooks)
+        return [version(str(settings.model)), adapters, hooks, settings.model_dump(include=_SHAPE_ANSWERS)]
 
     @contextmanager
     def start(self, rows: Rows, reading: Reading) -> Iterator[tuple[Instances, Answering]]:
-        with closing(Runtime(self._settings)) as runtime:
-            instances = Instances(type(runtime.task), reading, rows)
-            yield instances, lambda left: answers_of(runtime, left, instances.of)
+        with closing(Runtime(self._settings, name=self._name)) as runtime:
+            instances = Instances(type(runtime.task), reading, rows, runtime.hooks)
+
+            def answering(left: Iterator[Row]) -> Iterator[list[Answer]]:
+                for answers in answers_of(runtime, left, instances.of):
+                    yield [(row, _postprocessed(runtime.hooks, row, outcome)) for row, outcome in answers]
+
+            yield instances, answering
+
+
+def _postprocessed(hooks: Hooks, row: Row, outcome: Any) -> Any:
+    if isinstance(outcome, MarulaError) or not hooks.postprocess:
+        return outcome
+    try:
+        # The hook may change what it is given, and the row is written as it was read.
+        write_body(prediction := hooks.after(outcome, copy.deepcopy(row.value), 0))
+    except MarulaError as error:
+        return error
+    except (TypeError, ValueError):
+        return MarulaError("the hook postprocess gave a value that is not JSON")
+    return prediction

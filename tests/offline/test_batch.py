@@ -67,6 +67,21 @@ def test_a_spreadsheets_cells_are_read_by_their_options_type(batch, tiny_llama):
     assert [second["prediction"]["text"]] == tiny.reference_texts(tiny_llama, ["[user] 42\n[assistant] "], 5)
 
 
+def test_hooks_get_each_row(batch, tiny_llama, tmp_path):
+    (tmp_path / "hooks.py").write_text(
+        "def preprocess(row): return row['ticket']\n"
+        "def postprocess(prediction, row): return [row.pop('id'), prediction['text']]\n"
+    )
+    rows = [{"id": 1, "ticket": PROMPTS[0]}, {"id": 2}, {"ticket": "Hi"}]
+    code, out = batch("in.jsonl", "\n".join(map(json.dumps, rows)), *GREEDY, "--hooks", tmp_path / "hooks.py")
+    first, *others = lines_of(out)
+    assert first == {
+        "instance": rows[0],
+        "prediction": [1, *tiny.reference_texts(tiny_llama, PROMPTS[:1], 5)],
+    }
+    assert (code, [line["error"]["code"] for line in others]) == (1, [500, 500])
+
+
 def test_an_archive_of_a_classifier_from_bucket_to_bucket(tmp_path, capsys):
     folder = tiny_classifiers.classifier(tmp_path / "classifier")
     assert marula("pack", folder, "-o", tmp_path / "a.mar") == 0
