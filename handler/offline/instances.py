@@ -64,7 +64,7 @@ class Instances:
         if not isinstance(row.value, str | dict):
             raise BadRequest("a row must be an object or a string")
         if isinstance(value := self._hooks.before(row.value, 0), str):
-            given = {"prompt": value}
+            given: Json = {"prompt": value}
         else:
             given = dict(value) if self._hooks.preprocess else self._options_in(value)
         if self._reading.chat and "messages" not in given and "prompt" in given:
