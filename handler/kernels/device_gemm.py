@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ..torch_internals import fp8_mm, int4_mm
 from .autotune import can_time, fastest
 from .backends import triton_gemm
 from .device_matrix import TILE_COLUMNS, TILE_ROWS, DeviceMatrix
 from .formats import FP8
-from .torch_internals import fp8_mm, int4_mm
 
 Way = Callable[[Tensor], Tensor]
 
 # Each number of rows stands for all above the one before. The last also stands for any more.
 _ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256, 512, 2048)
-# Bounds the memory that timing takes, which matters for a vocabulary's outputs.
-_MOST_TIMED_OUTPUTS = 2**26
+# These bound the memory that timing takes, which matters for a vocabulary's outputs.
+_MOST_TIMED_OUTPUTS = 2**25
+_MOST_TIMED_WEIGHT_ROWS = 1024
 # The time of torch's int4 kernel grows with the rows, so it never wins above this.
 _MOST_INT4_MM_ROWS = 256
 
@@ -40,13 +41,17 @@ class DeviceGemm:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.is_cpu or not len(x):
+        if not len(x):
             return self._dequantizing(x)
         if not self._chosen and can_time(self._device):
             self._chosen = [self._choose(rows) for rows in _ROW_COUNTS]
+            if self._int4_mm in self._chosen:
+                # What it keeps must not first be made inside a CUDA graph.
+                self._int4_mm(x[:1].contiguous())
         size = min(bisect_left(_ROW_COUNTS, len(x)), len(_ROW_COUNTS) - 1)
         way = self._chosen[size] if self._chosen else next(iter(self.ways(len(x)).values()))
-        return way(x.to(self.matrix.dtype).contiguous())
+        # A CPU computes in the inputs' type, which may be wider than the model's.
+        return way((x if x.is_cpu else x.to(self.matrix.dtype)).contiguous())
 
     def ways(self, rows: int) -> dict[Hashable, Way]:
         """PyTorch's own way comes first."""
@@ -62,11 +67,10 @@ class DeviceGemm:
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         """The [out, in] weights."""
-        matrix = self.matrix
-        ways = {"torch": lambda: matrix.unpack().dense(dtype)}
-        if self._triton:
-            ways["triton"] = lambda: self._triton.dequantize(matrix, dtype)
-        return ways[fastest(("dequantize", matrix.kind, matrix.out_features, dtype), self._device, ways)]()
+        ways = {"torch": _unpacked} | ({"triton": self._triton.dequantize} if self._triton else {})
+        sample = self.matrix.first_rows(_MOST_TIMED_WEIGHT_ROWS)
+        trials = {name: functools.partial(way, sample, dtype) for name, way in ways.items()}
+        return ways[fastest(("dequantize", sample.kind, dtype), self._device, trials)](self.matrix, dtype)
 
     def _choose(self, rows: int) -> Way:
         matrix, ways = self.matrix, self.ways(rows)
@@ -116,6 +120,10 @@ def rows_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     largest = torch.finfo(FP8).max
     scales = x.abs().amax(1, keepdim=True).float().div_(largest).clamp_(min=torch.finfo().tiny)
     return (x / scales).clamp_(-largest, largest).to(FP8), scales
+
+
+def _unpacked(matrix: DeviceMatrix, dtype: torch.dtype) -> Tensor:
+    return matrix.unpack().dense(dtype)
 
 
 def _round_trip(to_fp8: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> Tensor:

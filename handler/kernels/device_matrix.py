@@ -95,6 +95,12 @@ class DeviceMatrix:
                     setattr(part, name, view)
         return joined
 
+    def first_rows(self, most: int) -> Self:
+        """A view of one matrix's first rows. `most` is a multiple of TILE_ROWS."""
+        scales, zeros = (each if each is None else each[:, :most] for each in (self.scales, self.zeros))
+        codes, rows = self.codes[: most // TILE_ROWS if self.is_tiled else most], min(most, self.out_features)
+        return replace(self, codes=codes, scales=scales, zeros=zeros, bias=None, out_features=rows)
+
     def unpack(self, rows: Tensor | None = None) -> Weights:
         """All the rows, or these."""
         codes = self.codes

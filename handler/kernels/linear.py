@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from ..torch_internals import has_amx, onednn_linear, onednn_repack
 from .backends import triton_gemm
 from .device_gemm import DeviceGemm, sample_rows
 from .device_matrix import DeviceMatrix
 from .formats import Weights
 from .memory import release_mapped_pages, trim_heap
 from .stock_experts import PROJECTIONS, TOLERANCE, StockExperts
-from .torch_internals import has_amx, onednn_linear, onednn_repack
 from .weight_on_demand import WeightOnDemand
 
 if TYPE_CHECKING:
@@ -157,11 +157,21 @@ def pack_linears(
             # A GPU's kernels are tried when they are chosen.
             faithful[kind] = isinstance(packed, DeviceLinear) or agrees()
         if faithful[kind]:
-            model.set_submodule(name, packed)
+            replace_module(model, name, packed)
             for each in replaced:
                 if users[each.data_ptr()] == 1:
                     release_mapped_pages(each)
             trim_heap()
+
+
+def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
+    """On several GPUs, a module has a hook that brings its inputs to it."""
+    old = model.get_submodule(name)
+    if new is not old and (hook := getattr(old, "_hf_hook", None)):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, hook)
+    model.set_submodule(name, new)
 
 
 def _submodules(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .torch_internals import no_torch_function, tensor_without_storage, tree_map_only
+from ..torch_internals import no_torch_function, tensor_without_storage, tree_map_only
 
 
 class WeightOnDemand(Tensor):

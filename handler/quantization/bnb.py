@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from ..errors import ModelError, import_extra
+from ..kernels.linear import replace_module
 from ..messages import Json
 from .base import Load, QuantizationMode
-from .quantizer import replace_module
 
 
 class BitsAndBytesMode(QuantizationMode, ABC):

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from ..kernels.formats import Weights
-from ..kernels.linear import repacked_linear
+from ..kernels.linear import repacked_linear, replace_module
 from ..kernels.memory import release_mapped_pages
 from ..kernels.stock_experts import StockExperts
 from ..messages import Json
 from .base import Load, QuantizationMode
 from .holders import Holder, Holders, Unreadable, expert_holders
 from .int4 import Int4Weights, int4_linear
-from .quantizer import load_with, replace_module
+from .quantizer import load_with
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +59,20 @@ class CheckpointMode(QuantizationMode, ABC):
         except Unreadable as reason:
             return self._leave_to_transformers(load, str(reason))
         while holders.layers:
-            name = holders.layers.pop()
-            with self._reading(name):
-                weights = self._read(model.get_submodule(name))
-            replace_module(model, name, (_dense_linear if dense else _linear)(weights, self.dtype))
+            holder = model.get_submodule(name := holders.layers.pop())
+            with self._reading(name, holder, release=not dense):
+                replace_module(
+                    model, name, (_dense_linear if dense else _linear)(self._read(holder), self.dtype)
+                )
         while holders.experts:
             name, stock = holders.experts.popitem()
-            with self._reading(name):
-                gate_up, down = self._read_experts(model.get_submodule(stock.path(name)), stock)
-            build = stock.filled if dense else stock.replacement
-            replace_module(model, name, build(gate_up, down, self.dtype))
+            holder, build = (
+                model.get_submodule(stock.path(name)),
+                stock.filled if dense else stock.replacement,
+            )
+            with self._reading(name, holder, release=not dense):
+                gate_up, down = self._read_experts(holder, stock)
+                replace_module(model, name, build(gate_up, down, self.dtype))
         if not dense:
             model.config.quantization_config = self.stored
         return model
@@ -78,13 +82,9 @@ class CheckpointMode(QuantizationMode, ABC):
         return load()
 
     def _read(self, holder: Holder) -> Weights | Int4Weights:
-        weights = (
+        return (
             self.unpack(holder) if holder.is_quantized else Weights("float", holder.weight, bias=holder.bias)
         )
-        # Reading it again brings back the pages of whatever is still in use.
-        for tensor in holder.buffers():
-            release_mapped_pages(tensor)
-        return weights
 
     def _read_experts(self, module: nn.Module, stock: StockExperts) -> list[Weights]:
         def plain_order(weights: Weights | Int4Weights) -> Weights:
@@ -100,11 +100,13 @@ class CheckpointMode(QuantizationMode, ABC):
         return [stock.gates_first(gate_up) if isinstance(module, Holder) else gate_up, down]
 
     @contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
+    def _reading(self, name: str, holder: nn.Module, release: bool) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
             raise ModelError(f"{name} cannot be read as {self.name}: {error}") from None
+        for tensor in holder.buffers() if release else ():
+            release_mapped_pages(tensor)
 
 
 def _linear(weights: Weights | Int4Weights, dtype: torch.dtype) -> nn.Module:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.formats import Weights
-from ..kernels.linear import quantized, repacked_linear
+from ..kernels.linear import quantized, repacked_linear, replace_module
 from ..kernels.memory import release_mapped_pages, trim_heap
 from ..kernels.stock_experts import PROJECTIONS, StockExperts
 from .base import Load
-from .quantizer import Steps, load_with, replace_module
+from .quantizer import Steps, load_with
 
 # The layers of the repeated blocks have a number in their names.
 _IN_BLOCK = re.compile(r"\.\d+\.")

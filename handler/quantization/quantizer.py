@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     ConversionOps,
@@ -74,16 +74,6 @@ def owner_finder(model: Any) -> Callable[[str], tuple[str, bool]]:
         return key.rpartition(".")[0], converter is not None
 
     return find
-
-
-def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
-    """On several GPUs, a module has a hook that brings its inputs to it."""
-    old = model.get_submodule(name)
-    if new is not old and (hook := getattr(old, "_hf_hook", None)):
-        from accelerate.hooks import add_hook_to_module
-
-        add_hook_to_module(new, hook)
-    model.set_submodule(name, new)
 
 
 def _stacks(change: Any) -> bool:

@@ -28,6 +28,8 @@ class Count:
     quantizable: int
     # How many parameters are stored in each dtype.
     dtypes: Counter[str]
+    # Those of a mixture's experts, which bitsandbytes leaves as they are.
+    experts: int = 0
 
 
 def count_parameters(tensors: list[Tensor], config: Config) -> Count:
@@ -55,7 +57,9 @@ def count_parameters(tensors: list[Tensor], config: Config) -> Count:
         else:
             count.dtypes[tensor.dtype] += parameters
         count.parameters += parameters
-        if len(tensor.shape) == 2 and not is_table and not _NOT_QUANTIZED_ON_LOAD.search(tensor.name):
+        if ".experts." in tensor.name and not tensor.name.endswith("bias"):
+            count.experts += parameters
+        elif len(tensor.shape) == 2 and not is_table and not _NOT_QUANTIZED_ON_LOAD.search(tensor.name):
             count.quantizable += parameters
     return count
 

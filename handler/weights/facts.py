@@ -54,11 +54,15 @@ class Facts:
     weight_bytes: int
     context_length: int | None
     kv_values_per_token: int
+    expert_parameters: int = 0
 
     def memory(self, precision: str, quantization: str | None = None) -> int:
         """About how many bytes serving takes: the weights, some KV cache and room to work."""
         width = 4 if precision == "float32" else 2
-        saved = self.quantizable_parameters * (width - _QUANTIZED_BYTES.get(quantization or "", width))
+        experts = self.expert_parameters if quantization in ("int8", "fp8") else 0
+        saved = (self.quantizable_parameters + experts) * (
+            width - _QUANTIZED_BYTES.get(quantization or "", width)
+        )
         weights = self.weight_bytes if self.quantization else self.parameters * width - saved
         cache = CACHED_TOKENS * self.kv_values_per_token * width
         return int(weights * _HEADROOM) + cache + _WORKING_BYTES.get(self.structure, _DEFAULT_WORKING_BYTES)
@@ -109,6 +113,7 @@ def read_facts(source: Source, adapter: Source | None = None) -> Facts:
             for each, count in zip(sets, counts, strict=True)
             if each.folder in ("", *_DENOISERS)
         ),
+        expert_parameters=sum(count.experts for count in counts),
         embedding_size=_number(text, "hidden_size", "d_model", "n_embd", "dim"),
         dtype=next((_DTYPE_NAMES[name] for name, _ in dtypes if name in _DTYPE_NAMES), _stated_dtype(text)),
         quantization=_quantization(source, _DENOISERS if pipeline else [""]),

@@ -8,7 +8,7 @@ from torch import nn
 
 from marula.kernels.cpu.matrix import PanelMatrix
 from marula.kernels.linear import OneDnnLinear, PackedLinear, join_linears, pack_linears, repacked_linear
-from marula.kernels.torch_internals import onednn_has_bfloat16
+from marula.torch_internals import onednn_has_bfloat16
 from tests.kernels.weight_cases import QUANTIZED, random_weights
 
 sizes = {"rows": st.integers(0, 40), "outputs": st.integers(1, 100), "seed": st.integers(0, 99)}

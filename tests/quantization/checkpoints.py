@@ -1,4 +1,4 @@
-"""The checkpoints that autoawq and gptqmodel wrote, and ways to load and compare them."""
+"""The checkpoints that quantization tools wrote, and ways to load and compare them."""
 
 import json
 import re
@@ -18,6 +18,8 @@ from marula.tasks.loading import load_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(path.stem for path in (FIXTURES / "expected").iterdir())
+FORMATS = FIXTURES / "formats"
+FORMAT_NAMES = sorted(path.stem for path in (FORMATS / "expected").iterdir())
 
 
 def expected(name):

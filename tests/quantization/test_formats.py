@@ -12,16 +12,15 @@ from transformers import AutoModelForCausalLM
 from marula.errors import ModelError, UsageError
 from marula.kernels.experts import PackedExperts
 from marula.kernels.linear import PackedLinear
+from marula.models import loading
 from marula.quantization.dequantize import load_dequantized
 from marula.runtime import Runtime
 from marula.settings import Settings
 from marula.storage import FolderSource
 from marula.weights.facts import read_facts
 from tests import tiny
-from tests.quantization.checkpoints import FIXTURES, changed_copy, distance, load, loaded
+from tests.quantization.checkpoints import FORMAT_NAMES, FORMATS, changed_copy, distance, load, loaded, spec
 
-FORMATS = FIXTURES / "formats"
-NAMES = sorted(path.stem for path in (FORMATS / "expected").iterdir())
 PROBE = "model.layers.0.self_attn.v_proj"
 
 
@@ -34,7 +33,7 @@ def mode_of(name):
     return own.get(name, "compressed-tensors")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FORMAT_NAMES)
 def test_answers_as_the_tool_that_wrote_the_checkpoint(name):
     wanted, result = expected(name), loaded(FORMATS / name)
     plain = load_dequantized(AutoModelForCausalLM, FORMATS / name, torch.float32)
@@ -47,7 +46,7 @@ def test_answers_as_the_tool_that_wrote_the_checkpoint(name):
         assert distance(logits, wanted["logits"]) < 0.08
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FORMAT_NAMES)
 def test_weights_stay_narrow(name):
     model = load(FORMATS / name)
     matrices = [model.get_submodule(PROBE).matrix] if name != "mxfp4" else []
@@ -59,10 +58,17 @@ def test_weights_stay_narrow(name):
         assert 8 * matrix.panels.nbytes <= (6 if "4" in name else 10) * matrix.unpack().numel()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FORMAT_NAMES)
 def test_inspect_counts_the_plain_models_parameters(name):
     facts = read_facts(FolderSource(FORMATS / name))
     assert (facts.quantization, facts.parameters) == (mode_of(name), loaded(FORMATS / name).parameter_count)
+
+
+def test_tensors_that_lie_in_no_mapped_file_survive_their_reading():
+    """Where files cannot be mapped, giving a tensor's pages back would fill it with zeros."""
+    folder, ids = FORMATS / "w8a8", expected("w8a8")["input_ids"]
+    unmapped = loading.load(AutoModelForCausalLM, spec(folder), disable_mmap=True).model
+    assert torch.equal(unmapped(ids).logits, load(folder)(ids).logits)
 
 
 def test_llama_4s_experts_are_read_one_by_one(tmp_path):

@@ -1,12 +1,23 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional
 
 from marula.errors import ModelError
+from marula.kernels.experts import PackedExperts
 from marula.models import placement
 from marula.quantization.int4 import int4_linear
+from tests.kernels.expert_cases import random_case
 from tests.quantization import checkpoints
-from tests.quantization.checkpoints import FIXTURES, NAMES, distance, load, random_weights
+from tests.quantization.checkpoints import (
+    FIXTURES,
+    FORMAT_NAMES,
+    FORMATS,
+    NAMES,
+    distance,
+    load,
+    random_weights,
+)
 
 pytestmark = pytest.mark.gpu
 PRECISIONS = [torch.bfloat16, torch.float16, torch.float32]
@@ -58,3 +69,25 @@ def test_answers_as_the_tool_that_wrote_the_checkpoint(name, dtype):
 def test_a_model_that_the_gpus_cannot_hold_is_refused():
     with pytest.raises(ModelError, match=r"the weights need 100000\.0 GB"):
         placement.place(10**14, torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("name", FORMAT_NAMES)
+def test_each_format_answers_as_its_tool(name):
+    expected = load_file(FORMATS / "expected" / f"{name}.safetensors")
+    model = load(FORMATS / name, torch.bfloat16, "cuda:0")
+    assert distance(model(expected["input_ids"].cuda()).logits, expected["logits"]) < 0.12
+
+
+@pytest.mark.parametrize("format", ["float", "int8", "fp8", "int4", "fp4"])
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_experts_can_be_captured_in_a_graph(format, tokens):
+    case = random_case(format, tokens, 8, 2, 32, "cuda")
+    experts = PackedExperts(case.gate_up, case.down, case.gate, case.count, torch.bfloat16)
+    case.check(experts, torch.bfloat16, 0.03)
+    inputs, graph = [torch.zeros_like(each) for each in case.inputs], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = experts(inputs[0].bfloat16(), *inputs[1:])
+    for buffer, values in zip(inputs, case.inputs, strict=True):
+        buffer.copy_(values)
+    graph.replay()
+    assert distance(outputs, case.expected) < 0.03

@@ -8,6 +8,8 @@ from marula.errors import ModelError
 from marula.kernels.experts import PackedExperts
 from marula.quantization import on_load
 from marula.quantization.dequantize import load_dequantized
+from marula.storage import FolderSource
+from marula.weights.facts import read_facts
 from tests import tiny
 from tests.quantization.checkpoints import changed_copy, distance, load
 
@@ -45,6 +47,13 @@ def test_no_plain_layer_outlives_the_reading_of_the_next(tiny_llama, monkeypatch
     monkeypatch.setattr(on_load._Rounding, "convert", watched)
     load(tiny_llama, quantization=mode)
     assert alive == [0] * 14
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_estimates_shrink_experts_only_in_the_modes_that_do(tmp_path, family):
+    facts = read_facts(FolderSource(tiny.causal_lm(tmp_path, family, **EXPERTS)))
+    saved = facts.memory("bfloat16", "8bit") - facts.memory("bfloat16", "fp8")
+    assert saved == pytest.approx(2 * 4 * 3 * 32 * 64, rel=0.06)
 
 
 def test_a_layer_of_the_wrong_shape_is_named(tiny_llama, tmp_path):

@@ -1,4 +1,4 @@
-"""The private parts of torch that the kernels use, and that have no public equal."""
+"""The private parts of torch that Marula uses. They have no public equal in every supported release."""
 
 from typing import Any
 
@@ -13,6 +13,10 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 def tensor_without_storage(cls: Any, shape: tuple[int, ...], like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def has_avx512_bfloat16() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
 
 def onednn_has_bfloat16() -> bool:
