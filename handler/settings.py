@@ -23,6 +23,7 @@ from .descriptions import TASKS
 from .errors import UsageError
 from .registry import QUANTIZATION_MODES
 from .storage import Fetcher, default_cache_dir
+from .storage.media import MediaReader
 
 GARDEN_TASKS = {
     "causal-language-modeling-lora": "text-generation",
@@ -107,6 +108,8 @@ class Settings(BaseModel):
     api_key: SecretStr | None = None
     # Names, besides localhost and IP addresses, by which the server may be reached. Commas part them.
     allowed_hosts: str = ""
+    # The URL and gs:// prefixes under which a request may name an image or a sound. Commas part them.
+    media_prefixes: str = ""
     max_queue: int = Field(256, ge=1)
     client_timeout: float = Field(60, gt=0)
     step_timeout: float = Field(1800, gt=0)
@@ -127,6 +130,9 @@ class Settings(BaseModel):
     def fetcher(self) -> Fetcher:
         token = self.hf_token.get_secret_value() if self.hf_token else None
         return Fetcher(cache_dir=self.cache_dir, hf_token=token, pins=self.pins, fetch_all=self.fetch_all)
+
+    def media_reader(self) -> MediaReader:
+        return MediaReader(self.media_prefixes)
 
     @model_validator(mode="before")
     @classmethod
@@ -154,6 +160,12 @@ class Settings(BaseModel):
     @classmethod
     def _known_quantization(cls, mode: str | None) -> str | None:
         return _one_of(mode, QUANTIZATION_MODES.names())
+
+    @field_validator("media_prefixes")
+    @classmethod
+    def _usable_prefixes(cls, prefixes: str) -> str:
+        MediaReader(prefixes)
+        return prefixes
 
     @model_validator(mode="after")
     def _usable_adapter_names(self) -> Self:

@@ -72,7 +72,9 @@ def retry() -> Retry:
 
 
 @contextmanager
-def open_stream(blob: Blob, start: int = 0, stop: int | None = None) -> Iterator[urllib3.HTTPResponse]:
+def open_stream(
+    blob: Blob, start: int = 0, stop: int | None = None, timeout: float | tuple[float, float] = TIMEOUT
+) -> Iterator[urllib3.HTTPResponse]:
     """The stored bytes of the listed generation. With `stop`, only those from `start` up to it.
 
     The client's own download moves 8 kB at a time, so the interpreter would limit parallel streams.
@@ -85,7 +87,7 @@ def open_stream(blob: Blob, start: int = 0, stop: int | None = None) -> Iterator
         headers["Range"] = f"bytes={start}-{stop - 1}"
     url = f"{client.api_endpoint}/download/storage/v1{blob.path}"
     query = {"alt": "media", "generation": blob.generation, "userProject": blob.user_project}
-    with session.get(url, params=query, headers=headers, stream=True, timeout=TIMEOUT) as response:
+    with session.get(url, params=query, headers=headers, stream=True, timeout=timeout) as response:
         if response.status_code in (404, 412):
             raise _replaced(blob)
         if not response.ok:
