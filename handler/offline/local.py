@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from ..errors import MarulaError
+from ..messages import without_lazy
 from ..protocols.body import write_body
 from ..runtime import Runtime
 from ..runtime.hooks import Hooks
@@ -45,13 +46,16 @@ class LocalBackend:
 
             def answering(left: Iterator[Row]) -> Iterator[list[Answer]]:
                 for answers in answers_of(runtime, left, instances.of):
-                    yield [(row, _postprocessed(runtime.hooks, row, outcome)) for row, outcome in answers]
+                    yield [(row, _prediction(runtime.hooks, row, outcome)) for row, outcome in answers]
 
             yield instances, answering
 
 
-def _postprocessed(hooks: Hooks, row: Row, outcome: Any) -> Any:
-    if isinstance(outcome, MarulaError) or not hooks.postprocess:
+def _prediction(hooks: Hooks, row: Row, outcome: Any) -> Any:
+    if isinstance(outcome, MarulaError):
+        return outcome
+    outcome = without_lazy(outcome)
+    if not hooks.postprocess:
         return outcome
     try:
         # The hook may change what it is given, and the row is written as it was read.

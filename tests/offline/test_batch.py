@@ -23,6 +23,12 @@ def lines_of(content):
     return [json.loads(line) for line in content.splitlines()]
 
 
+@pytest.fixture(autouse=True)
+def _logging_as_it_is(monkeypatch):
+    """The command would point the process's logging at one test's captured stream."""
+    monkeypatch.setattr("marula.logs.configure_logging", lambda settings: None)
+
+
 @pytest.fixture
 def batch(tmp_path, tiny_llama):
     """Runs it on a file of this name and text, and returns the exit code and the output."""
@@ -37,7 +43,7 @@ def batch(tmp_path, tiny_llama):
 
 def test_each_row_gets_the_models_answer_or_its_own_error(batch, tiny_llama, tiny_adapters, capsys):
     rows = [
-        {"id": 1, "prompt": PROMPTS[0], "max_tokens": 12},
+        {"id": 1, "prompt": PROMPTS[0], "max_tokens": 12, "logprobs": 2},
         PROMPTS[1],
         {"id": 3, "prompt": "Hi", "top_p": 7},
         {"id": 4, "Prompt": PROMPTS[2], "adapter": "one", "seed": None, "note": "\ud83d"},
@@ -54,6 +60,7 @@ def test_each_row_gets_the_models_answer_or_its_own_error(batch, tiny_llama, tin
         *tiny.reference_texts(tiny_llama, PROMPTS[2:3], 5, tiny_adapters["one"]),
     ]
     assert [line["error"]["line"] for line in lines if "prediction" not in line] == [3, 5, 6]
+    assert [len(each["top"]) for each in lines[0]["prediction"]["logprobs"]] == [2] * 12
     report = capsys.readouterr().out
     assert "no options: 'id', 'note'\n3 failed. The first is line 3: top_p: " in report
 
@@ -155,7 +162,7 @@ def runtime(tiny_llama):
 def test_the_batch_stays_full_and_reading_stays_close_ahead(runtime, monkeypatch):
     monkeypatch.setattr(feeding, "_UNWRITTEN", 16)
     step, running, numbers = runtime.task.step, [], itertools.count(1)
-    monkeypatch.setattr(runtime.task, "step", lambda: (running.append(runtime.stats()["running"]), step())[1])
+    monkeypatch.setattr(runtime.task, "step", lambda: (running.append(runtime._admission.running), step())[1])
     lengths = {1: 200}
     rows = (
         Row(line, {"prompt": "Hi", "max_tokens": lengths.get(line, 2), "ignore_eos": True})
