@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from .errors import UsageError
+from .torch_internals import has_avx512_bfloat16
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -46,7 +47,7 @@ def runs_bfloat16_natively(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+    return has_avx512_bfloat16()
 
 
 def choose_dtype(precision: str, device: torch.device, checkpoint_dtype: str | None) -> torch.dtype:

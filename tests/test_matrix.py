@@ -29,7 +29,7 @@ from tests.tasks.text_to_image.support import INSTANCE, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 every_precision = pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-every_mode = pytest.mark.parametrize("mode", [None, "8bit", "4bit", "int8", "awq", "gptq"])
+every_mode = pytest.mark.parametrize("mode", [None, "8bit", "4bit", "int8", "fp8", "awq", "gptq"])
 
 BITSANDBYTES = {
     # Every input is an outlier, and so keeps its precision.
@@ -55,7 +55,7 @@ def serving(folder, adapters, mode, precision):
 
 
 def allowed_error(mode, precision):
-    """A share of the size of the result. The two 8-bit modes round what they are given as well."""
+    """A share of the size of the result. `int8` is compared with the weights before it rounds them."""
     rounding = {"float32": 0.001, "float16": 0.01, "bfloat16": 0.06}[precision]
     return rounding + (0.04 if mode in ("8bit", "int8") else 0)
 
@@ -66,7 +66,7 @@ class Family:
     def __init__(self, auto_class, base, adapters, quantized=None):
         self.auto_class, self.adapters = auto_class, adapters
         self.tokenizer = AutoTokenizer.from_pretrained(base)
-        self.folders = dict.fromkeys([None, "int8", *BITSANDBYTES], base)
+        self.folders = dict.fromkeys([None, "int8", "fp8", *BITSANDBYTES], base)
         self.plain = {}
         for mode in ("awq", "gptq"):
             self.folders[mode] = quantized / mode if quantized else base.with_name(mode)
@@ -84,8 +84,8 @@ class Family:
                 **BITSANDBYTES[mode], bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=skipped
             )
         folder = self.plain.get(mode, self.folders[mode])
-        if folder.parent == FIXTURES:
-            model = load_dequantized(self.auto_class, folder, dtype)
+        if folder.parent == FIXTURES or mode == "fp8":
+            model = load_dequantized(self.auto_class, folder, dtype, mode)
         else:
             model = self.auto_class.from_pretrained(folder, dtype=dtype, device_map="cpu", **options)
         for layer in model.modules():
@@ -99,8 +99,8 @@ class Family:
 
     def answers(self, mode, precision, **options):
         """For each prompt and adapter: the reference model, the prompt's tokens, and Marula's result."""
-        # NF4 codes depend on the precision in which the weights were read.
-        dtype = getattr(torch, precision) if mode == "4bit" else torch.float32
+        # NF4 and FP8 codes depend on the precision in which the weights were read.
+        dtype = getattr(torch, precision) if mode in ("4bit", "fp8") else torch.float32
         cases = list(itertools.product(PROMPTS, ADAPTERS))
         with serving(self.folders[mode], self.adapters, mode, precision) as runtime:
             results = runtime.predict(

@@ -166,14 +166,14 @@ class _Export:
             gc.collect()
             settings = self.spec.settings.model_copy(update={"quantization": self.quantization})
             self._save(
-                self.load(replace(self.spec, folder=plain, settings=settings, dtype=self.dtype)),
+                self.load(replace(self.spec, folder=plain, settings=settings, dtype=self.dtype), stock=True),
                 folder,
             )
             remove(plain)
         return before, batches
 
-    def load(self, spec: ModelSpec) -> Any:
-        return load_for(replace(self.description, head_modules=()), spec, repack=False).model
+    def load(self, spec: ModelSpec, stock: bool = False) -> Any:
+        return load_for(replace(self.description, head_modules=()), spec, repack=False, stock=stock).model
 
     def _merged_model(self) -> Any:
         if self.adapter is None:

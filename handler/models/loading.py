@@ -48,11 +48,11 @@ class LoadedModel:
     merged: MergedAdapter | None
 
 
-def load_for(task: TaskDescription, spec: ModelSpec, repack: bool = True) -> LoadedModel:
+def load_for(task: TaskDescription, spec: ModelSpec, repack: bool = True, stock: bool = False) -> LoadedModel:
     """Load the class that the task's description calls for."""
     config, source = load_config(spec), FolderSource(spec.folder)
     auto_class = model_class(task, config, stored_tensor_names(source))
-    loaded = load(auto_class, spec, task.head_modules, repack)
+    loaded = load(auto_class, spec, task.head_modules, repack, stock)
     if has_foreign_head(task, architecture_of(read_config(spec.folder / CONFIG))):
         # It means nothing to this task, so an adapter must bring another.
         names = skeleton_of(auto_class, config, spec.settings.trust_remote_code).state_dict()
@@ -62,12 +62,18 @@ def load_for(task: TaskDescription, spec: ModelSpec, repack: bool = True) -> Loa
 
 
 def load(
-    auto_class: Any, spec: ModelSpec, may_lack: Collection[str] = (), repack: bool = True, **options: Any
+    auto_class: Any,
+    spec: ModelSpec,
+    may_lack: Collection[str] = (),
+    repack: bool = True,
+    stock: bool = False,
+    **options: Any,
 ) -> LoadedModel:
     """Load a transformers model onto its device, quantized as the settings or the checkpoint say.
 
     A tensor that the checkpoint lacks, or holds in another shape, is refused, unless it belongs to a module
     named in `may_lack`. So is one that the model would leave unread. `options` go to `from_pretrained`.
+    With `stock`, a mode keeps the layers of the library that it quantizes with, so the model can be saved.
     """
     files = weight_options(spec.folder)
     if "config" in options:
@@ -86,7 +92,7 @@ def load(
         mode = replace(mode, dtype=half_type) if half_type else mode
         placement = place(weight_bytes(skeleton, mode), spec.device)
         read = _Reader(auto_class, spec, config, mode, may_lack, placement | files | options)
-        model = mode.load_model(read, config).eval().requires_grad_(False)
+        model = (mode.load_stock if stock else mode.load_model)(read, config).eval().requires_grad_(False)
 
     merged = None
     if to_merge:

@@ -54,6 +54,10 @@ class QuantizationMode:
         """Load a transformers model. `load` builds it from `config`, which may be changed first."""
         return load()
 
+    def load_stock(self, load: Load, config: Any) -> Any:
+        """The same on the quantizing library's own layers, which can be saved, or compared with."""
+        return self.load_model(load, config)
+
     def load_denoiser(self, load: Load) -> Any:
         """Load the UNet or transformer of a diffusers pipeline."""
         if self.name is not None and self.stored is None:

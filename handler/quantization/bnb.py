@@ -31,17 +31,16 @@ class BitsAndBytesMode(QuantizationMode, ABC):
 
         return self._load(load, BitsAndBytesConfig)
 
-    def load_reference(self, load: Load, config: Any) -> Any:
-        """The model on bitsandbytes' own layers, to compare answers with."""
-        return self.load_model(load, config)
-
     def load_denoiser(self, load: Load) -> Any:
         from diffusers import BitsAndBytesConfig
 
         return self._load(load, BitsAndBytesConfig)
 
+    def library(self) -> Any:
+        return import_extra("bitsandbytes", "bitsandbytes", f"quantization {self.name}")
+
     def _load(self, load: Load, config_class: Any) -> Any:
-        layers = import_extra("bitsandbytes", "bitsandbytes", f"quantization {self.name}").nn
+        layers = self.library().nn
         model = load() if self.stored else load(quantization_config=config_class(**self.options()))
         kinds = (layers.Linear4bit, layers.Linear8bitLt)
         for name in [name for name, layer in model.named_modules() if isinstance(layer, kinds)]:

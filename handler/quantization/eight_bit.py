@@ -27,5 +27,6 @@ class EightBit(BitsAndBytesMode):
         weights = Weights("int8", layer.weight.data, layer.weight.SCB[:, None] / 127, bias=layer.bias)
         return repacked_linear(weights, self.dtype)
 
-    def load_reference(self, load: Load, config: Any) -> Any:
+    def load_stock(self, load: Load, config: Any) -> Any:
+        self.library()
         return load() if self.stored else load(quantization_config=BitsAndBytesConfig(**self.options()))

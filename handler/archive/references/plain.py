@@ -109,7 +109,7 @@ class TransformersReference(Reference):
         wanted = spec.settings.quantization if spec.settings.quantization in ("8bit", "4bit", "fp8") else None
         mode = choose_mode(wanted, stored_config(config), spec.dtype)
         if isinstance(mode, BitsAndBytesMode):
-            return mode.load_reference(partial(read, spec.folder, dtype=spec.dtype, **options), config).eval()
+            return mode.load_stock(partial(read, spec.folder, dtype=spec.dtype, **options), config).eval()
         return load_dequantized(
             SimpleNamespace(from_pretrained=read), spec.folder, spec.dtype, wanted, **options
         )
