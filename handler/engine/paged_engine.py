@@ -119,7 +119,7 @@ class PagedEngine:
         logits = self.runner(chunks)
         if any(chunk.scored_rows for chunk in chunks):
             logits = _score_prompts(logits, chunks)
-        beam_logits = {}
+        beam_logits: dict[BeamSearch, Tensor] = {}
         if self._beams:
             chunks, logits, beam_logits = _set_beams_apart(chunks, logits)
         draws = [draw for chunk in chunks for draw in _draws(chunk)]
