@@ -11,7 +11,7 @@ def encode_truncated(tokenizer: Any, text: str, pair: str | None, limit: int) ->
     if not tokenizer.is_fast:
         return dict(tokenizer(text, pair, truncation=True, max_length=limit, verbose=False))
     if not pair:
-        text = _enough(tokenizer, text, limit)
+        text = enough_of(tokenizer, text, limit)
     encoded = tokenizer(text, pair, verbose=False, return_attention_mask=False)
     owners = encoded.sequence_ids()
     first, second = ([place for place, owner in enumerate(owners) if owner == each] for each in (0, 1))
@@ -22,7 +22,7 @@ def encode_truncated(tokenizer: Any, text: str, pair: str | None, limit: int) ->
     return {name: [encoded[name][place] for place in sorted(kept)] for name in _COLUMNS if name in encoded}
 
 
-def _enough(tokenizer: Any, text: str, limit: int) -> str:
+def enough_of(tokenizer: Any, text: str, limit: int) -> str:
     """The end of a text that is kept, with so much to spare that the cut changes no token within `limit`."""
     size = 16 * limit
     while size < len(text):

@@ -11,6 +11,8 @@ from ..traces import Trace
 from .frames import ResponseChunk
 from .hooked import Postprocessed
 
+_LARGE_BYTES = 2**20
+
 
 class Reply:
     """Nothing here raises: a failure becomes the reply's last chunk."""
@@ -33,9 +35,11 @@ class Reply:
         self._error: MarulaError | None = None
 
     @property
-    def needs_hook(self) -> bool:
-        """Whether the last chunk runs the user's code."""
-        return self.over and not self._error and isinstance(self.codec, Postprocessed)
+    def is_slow_to_write(self) -> bool:
+        """Whether the last chunk is due, and is large or runs the user's code."""
+        if not self.over or self._error:
+            return False
+        return self._size > _LARGE_BYTES or isinstance(self.codec, Postprocessed)
 
     def take(self, event: Event) -> None:
         if self.over:

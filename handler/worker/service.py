@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 _PAUSE_FOR_EACH = 0.00025
 _LONGEST_PAUSE = 0.05
 # Hooks may wait on the network, so there is a thread for each open request. They start when needed.
-_HOOK_THREADS = 1024
-_HOOK_POLL_SECONDS = 0.005
+_THREADS = 1024
+_POLL_SECONDS = 0.005
 
 
 class Service:
@@ -39,8 +39,8 @@ class Service:
         if handler_hooks and runtime.hooks:
             raise UsageError("both the handler's class and a file define hooks; keep one of them")
         self._runtime, self._hooks = runtime, handler_hooks or runtime.hooks
-        self._hook_threads = futures.ThreadPoolExecutor(_HOOK_THREADS, "marula-hooks")
-        # The last chunks that `postprocess` is working on, by request.
+        self._threads = futures.ThreadPoolExecutor(_THREADS, "marula-replies")
+        # The last chunks that are being written beside the steps, by request.
         self._finishing: dict[str, futures.Future[ResponseChunk]] = {}
         self._replies: dict[str, Reply] = {}
         self._flushed = 0.0
@@ -88,7 +88,7 @@ class Service:
         hooked = self._hooks and is_predict_route(call.route) and "instances" in body
         given = listed_instances(body) if hooked else []
         if hooked and self._hooks.preprocess:
-            made = self._hook_threads.submit(preprocessed, self._hooks, given, reply.dropped)
+            made = self._threads.submit(preprocessed, self._hooks, given, reply.dropped)
             yield made
             body["instances"] = made.result()
         reply.wire_format = format_of(body, call)
@@ -107,13 +107,13 @@ class Service:
             self._flushed = now
         chunks = []
         for reply in self._replies.values():
-            if reply.needs_hook:
+            if reply.is_slow_to_write:
                 if reply.id not in self._finishing:
-                    self._finishing[reply.id] = self._hook_threads.submit(reply.chunk)
+                    self._finishing[reply.id] = self._threads.submit(reply.chunk)
             elif reply.over or (reply.unsent and (due or not reply.started)):
                 chunks.append(reply.chunk())
         if self._finishing and not (chunks or self._runtime.busy):
-            futures.wait(self._finishing.values(), _HOOK_POLL_SECONDS, futures.FIRST_COMPLETED)
+            futures.wait(self._finishing.values(), _POLL_SECONDS, futures.FIRST_COMPLETED)
         chunks += [each.result() for each in self._finishing.values() if each.done()]
         for chunk in chunks:
             if chunk.last:

@@ -1,6 +1,9 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import marula
+from marula.errors import BadRequest
 from marula.text.truncation import encode_truncated
 from tests import tiny, tiny_classifiers
 
@@ -27,3 +30,10 @@ def test_only_the_kept_end_of_a_long_text_is_tokenized(monkeypatch):
             )
             assert encode_truncated(tokenizer, text, None, 20)["input_ids"] == expected
     assert max(sizes) < 1000
+
+
+def test_a_classifier_refuses_a_huge_text_by_its_start(tmp_path):
+    with marula.load(tiny_classifiers.classifier(tmp_path)) as model:
+        for field in ("prompt", "text_pair"):
+            with pytest.raises(BadRequest, match=f"{field}: it has far more tokens"):
+                model.predict([{"prompt": "a", field: tiny.TEXT * 2000}])

@@ -17,7 +17,7 @@ from ...errors import BadRequest, MarulaError, ModelError
 from ...messages import Event, Json
 from ...models.loading import load_for
 from ...models.servable import check_adapter_task
-from ...text.truncation import encode_truncated
+from ...text.truncation import encode_truncated, enough_of
 from ...weights.configs import ADAPTER_CONFIG, read_config
 from ..adapter_files import adapter_tokenizer
 from ..base import Job, ModelSpec, Options, Task
@@ -25,6 +25,7 @@ from ..loading import load_tokenizer
 from .labels import Labels
 
 MAX_CHARACTERS = 1_000_000
+_MOST_COUNTED = 100_000
 # For a model that states no limit of its own.
 DEFAULT_CONTEXT = 8192
 _SAMPLES = (
@@ -133,6 +134,11 @@ class TextClassification(Task):
         if truncate:
             encoded = encode_truncated(variant.tokenizer, prompt, pair, self.context)
         else:
+            # Counting all the tokens of such a text would take hundreds of megabytes.
+            for field, text in (("prompt", prompt), ("text_pair", pair or "")):
+                if len(text) > _MOST_COUNTED and enough_of(variant.tokenizer, text, self.context) != text:
+                    reason = f"it has far more tokens than the {self.context} that the model reads"
+                    raise BadRequest(f"{reason}; shorten it or set truncate", field)
             encoded = variant.tokenizer(prompt, pair, verbose=False)
         type_ids = encoded.get("token_type_ids") if self.takes_type_ids else None
         return Text(encoded["input_ids"], type_ids, variant.adapter)
