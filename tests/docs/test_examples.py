@@ -67,7 +67,7 @@ def test_the_tutorial(tiny_llama, tmp_path, monkeypatch, capsys):
     assert "model_store/pirate.mar" in printed["pack"][0]
     verdict = "verified" if shutil.which("java") else "partly verified"
     assert printed["verify"][0].splitlines()[-1] == f"model_store/pirate.mar: {verdict}"
-    assert "gcloud ai endpoints deploy-model pirate" in printed["deploy"][0]
+    assert "gcloud beta ai endpoints deploy-model pirate" in printed["deploy"][0]
     # The tokenizer adds the start token that the chat template would write.
     question = ["[user] What is the capital of France?\n[assistant] "]
     tuned, plain = (tiny.reference_texts(tiny_llama, question, 8, each)[0] for each in ("pirate", None))
