@@ -207,8 +207,7 @@ class PagedModel:
             yield
 
 
-@contextmanager
-def float32_activations(model: Any) -> Iterator[None]:
+def float32_activations(model: Any) -> ExitStack:
     """The CPU's kernels take float32 rows. The large weights stay narrow, and the small ones are widened."""
     with ExitStack() as stack:
         for module in model.modules():
@@ -218,11 +217,10 @@ def float32_activations(model: Any) -> Iterator[None]:
                 for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                     if tensor.dtype in (torch.bfloat16, torch.float16):
                         stack.enter_context(replaced(tensor, "data", tensor.data.float()))
-        yield
+        return stack.pop_all()
 
 
-@contextmanager
-def _following_devices(model: Any) -> Iterator[None]:
+def _following_devices(model: Any) -> ExitStack:
     """Triton launches on the current GPU, so each placed module makes its own the current one."""
     with ExitStack() as stack:
         for name, device in model.hf_device_map.items():
@@ -230,4 +228,4 @@ def _following_devices(model: Any) -> Iterator[None]:
             stack.enter_context(
                 module.register_forward_pre_hook(lambda *_, to=device: torch.cuda.set_device(to))
             )
-        yield
+        return stack.pop_all()

@@ -1,8 +1,7 @@
 """What every part has, and what it is built from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,14 +29,12 @@ class Part(ABC):
         return out if self._extras is None else (out, *self._extras)
 
 
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
+def replaced(owner: Any, name: str, value: Any) -> ExitStack:
+    """Set an attribute until the stack is closed. A generator would also undo it when it is collected."""
+    undo = ExitStack()
+    undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+    return undo
 
 
 def forward_name(module: nn.Module) -> str:

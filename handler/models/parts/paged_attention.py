@@ -1,7 +1,7 @@
 """Marula's attention and KV cache behind transformers' attention interface, for any module that calls it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -29,20 +29,17 @@ AttentionInterface.register(
 )
 
 
-@contextmanager
-def redirected_attention(language_model: Any) -> Iterator[None]:
+def redirected_attention(language_model: Any) -> ExitStack:
     """Its attention goes to `attend_with`. A vision tower has its own config, and is left alone."""
     if not language_model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
-    plain = language_model.config._attn_implementation
+    undo = ExitStack()
+    undo.callback(language_model.set_attn_implementation, language_model.config._attn_implementation)
     language_model.set_attn_implementation(_IMPLEMENTATION)
-    try:
-        yield
-    finally:
-        language_model.set_attn_implementation(plain)
+    return undo
 
 
-def plain_attention(encoder: Any) -> Callable[[], AbstractContextManager[None]]:
+def plain_attention(encoder: Any) -> Callable[[], ExitStack]:
     """A way back to its present attention, for an encoder that may share its config with the decoder."""
     return partial(replaced, encoder.config, "_attn_implementation", encoder.config._attn_implementation)
 
