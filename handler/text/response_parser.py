@@ -16,6 +16,7 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALLS = "tool_calls"
 # Content in these syntaxes shows by itself whether it is complete.
 _SELF_DELIMITING = ("json", "python-call-list")
+_BETWEEN_TAGS = regex.compile(r"(?:[\s,]|</[\w:]+>)*")
 # A part of a schema with more choices or keywords is left whole, or references could multiply the work.
 _MOST_BRANCHES = 16
 
@@ -48,7 +49,7 @@ class ResponseSyntax:
             return []
         # The parser passes over whatever stands between the tags.
         tags = field.get("content_args", {}).get("tag_pattern")
-        if tags and regex.sub(tags, "", body, flags=regex.DOTALL).strip(", \r\n\t"):
+        if tags and not _BETWEEN_TAGS.fullmatch(regex.sub(tags, "", body, flags=regex.DOTALL)):
             return []
         template = {"start_anchor_pattern": r"\A", "fields": {_CALLS: field}}
         try:
