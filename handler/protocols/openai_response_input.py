@@ -14,7 +14,7 @@ def chat_tool(tool: Json, place: str) -> Json:
     return {"type": "function", "function": {name: value for name, value in tool.items() if name != "type"}}
 
 
-def chat_messages(items: list[Json]) -> list[Json]:
+def chat_messages(items: list[Json], instructions: str | None) -> list[Json]:
     """The reasoning, text and calls of one turn are items of their own here, and one message in a chat."""
     messages: list[Json] = []
 
@@ -27,8 +27,8 @@ def chat_messages(items: list[Json]) -> list[Json]:
     for number, item in enumerate(items):
         kind, place = item.get("type") or "message", f"input.{number}"
         if kind == "reasoning":
-            parts = _content(item.get("content") or item.get("summary") or [], place)
-            text = parts if isinstance(parts, str) else "".join(str(part.get("text")) for part in parts)
+            said = _content(item.get("content") or item.get("summary") or [], place)
+            text = said if isinstance(said, str) else "".join(str(part.get("text")) for part in said)
             turn_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
         elif kind == "function_call":
             function = {"name": item.get("name"), "arguments": item.get("arguments")}
@@ -45,6 +45,11 @@ def chat_messages(items: list[Json]) -> list[Json]:
             turn_without("content")["content"] = _content(item.get("content"), place)
         else:
             messages.append({"role": item["role"], "content": _content(item.get("content"), place)})
+    if instructions:
+        # Many templates take only one system message.
+        own = messages.pop(0)["content"] if messages[0]["role"] in ("system", "developer") else []
+        parts = [{"type": "text", "text": own}] if isinstance(own, str) else own
+        messages.insert(0, {"role": "system", "content": [{"type": "text", "text": instructions}, *parts]})
     return messages
 
 

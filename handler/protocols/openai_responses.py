@@ -76,11 +76,10 @@ class Responses(OpenAiCodec):
             if body.get(name):
                 raise BadRequest(NO_STATE, name)
         fields, options = self.read(_ResponsesBody, body, call, needs="chat")
-        system = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
-        chosen, wanted = fields.tool_choice, fields.text.format or _Format()
+        chosen, wanted = fields.tool_choice, fields.text.format or _Format(schema={})
         schemas = {"json_schema": wanted.content, "json_object": {"type": "object"}}
         own = {
-            "messages": system + chat_messages(fields.input),
+            "messages": chat_messages(fields.input, fields.instructions),
             "tools": [chat_tool(tool, f"tools.{number}") for number, tool in enumerate(fields.tools)],
             "tool_choice": chosen if isinstance(chosen, str) else chat_tool(chosen, "tool_choice"),
             "json_schema": schemas.get(wanted.type),

@@ -13,7 +13,7 @@ from ..errors import BadRequest
 from ..messages import Json
 
 _QUESTION, _SAMPLE = "sample question", "sample words"
-_ASKED = [{"role": "user", "content": _QUESTION}]
+_ASKED: list[Json] = [{"role": "user", "content": _QUESTION}]
 _PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}}
 SAMPLE_ARGUMENTS = {"city": "sample city", "days": 3}
 SAMPLE_TOOLS = [
@@ -199,11 +199,10 @@ def _one_call_a_turn(turns: list[Json]) -> list[Json]:
     waiting: dict[Any, Json] = {}
     for turn in turns:
         if len(calls := turn.get("tool_calls", ())) > 1:
-            waiting |= {
-                call.get("id", number): (turn if number == 0 else {"role": "assistant"})
-                | {"tool_calls": [call]}
-                for number, call in enumerate(calls)
-            }
+            for number, call in enumerate(calls):
+                # Some clients give every call the same id, or none.
+                key = object() if call.get("id") in waiting else call.get("id")
+                waiting[key] = ({"role": "assistant"} if number else turn) | {"tool_calls": [call]}
             continue
         if turn["role"] != "tool":
             ordered += waiting.values()

@@ -193,7 +193,8 @@ class AnswerParser:
                 return
             if field == _CALLS:
                 if kind == "region_close":
-                    self._take_calls(*event["value"], ending)
+                    opening, body, closing = event["value"]
+                    self._take_calls(opening, body, closing, ending)
             elif kind == "region_chunk":
                 part = self._reasoning if field in _REASONING_FIELDS else self._text
                 part.push(event["text"].removesuffix(ending))

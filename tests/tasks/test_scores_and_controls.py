@@ -96,6 +96,13 @@ def test_a_chat_has_the_tokens_that_transformers_gives_it(runtime, options):
     assert predicted(runtime, messages=messages, **options) == predicted(runtime, prompt=tokens)
 
 
+def test_a_responses_instructions_join_its_system_message(runtime):
+    given = [{"role": "developer", "content": [{"type": "input_text", "text": "Be kind."}]}, *CHAT]
+    response = answered(runtime, "/v1/responses", instructions="Be brief.", input=given, max_output_tokens=6)
+    expected = predicted(runtime, messages=[{"role": "system", "content": "Be brief.\nBe kind."}, *CHAT])
+    assert response["output"][0]["content"][0]["text"] == expected["text"]
+
+
 def test_a_text_longer_than_the_context_can_be_counted(runtime):
     text = tiny.TEXT * 20
     tokens = answered(runtime, "/tokenize", prompt=text, add_special_tokens=False)["tokens"]

@@ -36,6 +36,12 @@ def test_calls_and_results_reach_the_prompt(name):
     assert sorted(order, key=text.index) == order
 
 
+def test_calls_that_share_an_id_are_all_shown():
+    turn = HISTORY[1] | {"tool_calls": [call | {"id": "same"} for call in CALLS]}
+    text = rendered(TEMPLATES["Llama 3"], [QUESTION, turn, *HISTORY[2:]])
+    assert text.index("Harare") < text.index("21 degrees") < text.index("Maun") < text.index("38 degrees")
+
+
 @pytest.mark.parametrize("content", ["Be brief.", [{"type": "text", "text": "Be brief."}]])
 def test_a_template_that_loops_over_parts_gets_parts(content):
     loops = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}|{% endfor %}"
