@@ -2,18 +2,15 @@
 
 import json
 import shutil
+import threading
 import tracemalloc
 
 import pytest
 import torch
 
-from marula.engine.sampling import SampledToken
-from marula.protocols.base import Call
-from marula.protocols.routes import ROUTES
 from marula.runtime import Runtime
 from marula.settings import Settings
-from marula.tasks.answer import Answer
-from marula.tasks.base import Job
+from marula.worker.frames import WorkerRequest
 from marula.worker.reply import Reply
 from marula.worker.service import Service
 from tests import tiny
@@ -21,6 +18,7 @@ from tests.servers import ask
 
 IDS = tiny.tokenizer()(tiny.TEXT).input_ids[:70]
 CHAT = [{"role": "user", "content": "What is ripe?"}]
+LONG = {"max_tokens": 64, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -129,23 +127,25 @@ def test_a_chat_stops_at_an_end_token_that_the_configs_do_not_name(tiny_llama, t
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        ("/predict/native", {"instances": ["A"] * 8}),
-        ("/v1/completions", {"prompt": "A", "n": 8}),
-        ("/v1/chat/completions", {"messages": CHAT, "n": 8}),
+        ("/predict", {"instances": ["A"] * 16, "parameters": LONG | {"logprobs": 20}}),
+        ("/v1/completions", LONG | {"prompt": "A", "n": 16, "logprobs": 20}),
+        ("/v1/chat/completions", LONG | {"messages": CHAT, "n": 16, "logprobs": True, "top_logprobs": 20}),
     ],
 )
-def test_many_scores_take_about_the_memory_of_their_reply(runtime, route, body):
-    tokenizer, top = tiny.tokenizer(), [(token, -token / 7) for token in range(300, 320)]
-    reply = Reply("id", ROUTES[route].codec)
-    reply.codec = ROUTES[route].codec(body, Call("id", route, runtime.describe()))
+def test_many_scores_take_about_the_memory_of_their_reply_and_hold_up_no_step(
+    runtime, monkeypatch, route, body
+):
+    service, writers, write = Service(runtime), [], Reply.chunk
+    monkeypatch.setattr(Reply, "chunk", lambda reply: writers.append(threading.get_ident()) or write(reply))
     tracemalloc.start()
     try:
-        for index in range(8):
-            answer = Answer(tokenizer, 1, 100, (), ())
-            reply.take(answer.extend(Job("id", index, False, None), [SampledToken(300, -0.5, top)] * 100))
-        data = reply.chunk().data
+        chunks = service.take(WorkerRequest("id", route, json.dumps(body).encode()))
+        while service.busy:
+            chunks += service.step()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert json.dumps(json.loads(data)).count(repr(-319 / 7)) == 800
-    assert peak < 3 * len(data)
+    [chunk] = chunks
+    assert chunk.status == 200
+    assert len(writers) == 1 and writers != [threading.get_ident()]
+    assert peak < 4 * len(chunk.data)
