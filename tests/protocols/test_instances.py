@@ -90,7 +90,7 @@ def test_tgi_samples_when_asked_or_given_a_sampling_option(text_server, paramete
     ("instances", "index", "field"),
     [
         ([CHAT | {"n": 3}, CHAT | {"top_p": 7}], 1, "top_p"),
-        ([CHAT, CHAT | {"logit_bias": {"1": 1}}], 1, "logit_bias"),
+        ([CHAT, CHAT | {"logit_bias": {"5000": 1}}], 1, "logit_bias"),
         ([CHAT, {"prompt": PROMPT}], 1, "@requestFormat"),
         ([CHAT | {"@requestFormat": "embeddings"}], 0, "@requestFormat"),
         ([CHAT, CHAT | {"stream": True}], None, "stream"),
