@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,9 @@ from ..tasks.base import Job, Options, Task
 from ..weights.version import version_of
 from .instances import check_instance, shown
 from .intake import Turns
+
+# Each may hold a whole decoded image.
+_MEDIA_THREADS = 4
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Preparer:
         self._alone: AbstractContextManager[object] = (
             threading.Lock() if task.prepare_threads == "one" else nullcontext()
         )
+        self._media = ThreadPoolExecutor(_MEDIA_THREADS, "marula-media")
 
     def jobs(self, request: Request, may_prepare: bool) -> Turns[list[Waiting]]:
         """Every job is made before any starts, so a bad instance precedes all output."""
@@ -50,22 +55,21 @@ class Preparer:
             if index:
                 yield None
             try:
-                jobs.append(self.job(Job(request.id, index, request.stream, None), instance, may_prepare))
+                jobs.append(self.job(Job(request.id, index, request.stream, None), instance))
+                if may_prepare and not jobs[-1].root_name:
+                    yield from self._prepare_in_turn(jobs[-1])
             except Exception as error:
                 raise explain(error, "reading the request", index) from None
         return jobs
 
-    def job(self, job: Job, instance: Json, may_prepare: bool) -> Waiting:
+    def job(self, job: Job, instance: Json) -> Waiting:
         options = check_instance(self._task.options, instance)
         name = options.adapter or (DEFAULT_ADAPTER if DEFAULT_ADAPTER in self._adapters else BASE_MODEL)
         if name == BASE_MODEL and self._merged:
             raise BadRequest("the default adapter is merged into the weights, so there is no base", "adapter")
         if name == BASE_MODEL or name in self._adapters:
             options = options.model_copy(update={"adapter": None if name == BASE_MODEL else name})
-            waiting = Waiting(job, options, options.adapter)
-            if may_prepare:
-                self.prepare(waiting)
-            return waiting
+            return Waiting(job, options, options.adapter)
         if self._root is None:
             choices = abridge([BASE_MODEL, *self._adapters], most=20)
             raise BadRequest(f"unknown adapter '{shown(name)}'; choose from: {choices}", "adapter")
@@ -76,13 +80,22 @@ class Preparer:
             waiting.job.work = self._task.prepare(waiting.options)
         waiting.options = None
 
+    def _prepare_in_turn(self, waiting: Waiting) -> Turns[None]:
+        """A small request that names a URL may take seconds, for which no other should wait."""
+        if not (self.beside_steps and waiting.options and waiting.options.has_media):
+            self.prepare(waiting)
+            return
+        prepared = self._media.submit(self.prepare, waiting)
+        yield prepared
+        prepared.result()
+
     def prepare_all(self, jobs: list[Waiting]) -> Turns[Exception | None]:
         """Stops at the first job that fails, and returns its exception as it is."""
         for index, waiting in enumerate(jobs):
             if index:
                 yield None
             try:
-                self.prepare(waiting)
+                yield from self._prepare_in_turn(waiting)
             except Exception as error:
                 return error
         return None

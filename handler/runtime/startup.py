@@ -63,7 +63,9 @@ def warm_up(task: Task, preparer: Preparer, adapters: list[str], complaint: str)
     for name in [DEFAULT_ADAPTER] if DEFAULT_ADAPTER in adapters else [BASE_MODEL, *adapters[:1]]:
         try:
             instance = task.warm_up_instance | {"adapter": name}
-            task.add(preparer.job(Job("warm-up", 0, False, None), instance, may_prepare=True).job)
+            waiting = preparer.job(Job("warm-up", 0, False, None), instance)
+            preparer.prepare(waiting)
+            task.add(waiting.job)
             while not any(_is_result(event) for event in task.step()):
                 pass
             return

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 MAX_MEDIA_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000
+# Scaling the shorter side to a model's size would make a thinner image huge.
+MAX_ASPECT_RATIO = 200
 FETCH_SECONDS = 10.0
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _MAX_REDIRECTS = 5
@@ -123,6 +125,8 @@ def _opened(data: bytes, field: str) -> Iterator["Image"]:
         with Image.open(io.BytesIO(data), formats=IMAGE_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
+            if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+                raise BadRequest(f"one side of the image is over {MAX_ASPECT_RATIO} times the other", field)
             yield image
     except Image.DecompressionBombError:
         raise too_large from None

@@ -20,6 +20,11 @@ class Options(BaseModel):
     # The runtime resolves this before a task sees it: None is the base model, anything else is loaded.
     adapter: str | None = None
 
+    @property
+    def has_media(self) -> bool:
+        """Whether `prepare` fetches or decodes files. Beside the steps, it then gets threads of its own."""
+        return False
+
 
 @dataclass(eq=False)
 class Job:

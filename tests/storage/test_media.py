@@ -80,6 +80,12 @@ def test_pixels_are_counted_before_decoding(monkeypatch):
         MediaReader().image(saved()[:120], "image")
 
 
+def test_a_thin_image_is_refused():
+    Image.new("L", (201, 1)).save(file := io.BytesIO(), "PNG")
+    with pytest.raises(BadRequest, match="over 200 times"):
+        media.decode_image(file.getvalue(), "image")
+
+
 def test_only_whole_segments_of_a_prefix_are_fetched(site):
     site.pages = {"/open/a": (200, b"a"), "/open/moved": (302, b"", {"Location": "a"})}
     reader = MediaReader(f"gs://bucket/other, {site.url}/open/")
