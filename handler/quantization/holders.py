@@ -113,7 +113,7 @@ class Holders(Steps):
         if _is_quantized(stored.get(path, {})):
             if not any(name.endswith("_blocks") for name in stored[path]):
                 raise Unreadable(f"experts that are quantized in one tensor, as in {path}")
-            tensors = {}
+            tensors: Tensors = {}
             for projection, (outputs, inputs) in stock.shapes.items():
                 own = self._holds(_without_prefix(stored[path], projection), inputs, outputs)
                 own |= {} if bias is None else {"bias": bias.new_empty(outputs)}

@@ -86,23 +86,8 @@ def rounded_copy(source, target, method, auto_class):
         if not (isinstance(layer, torch.nn.Linear | Conv1D) and re.search(r"\.\d+\.", name)):
             continue
         weight = layer.weight.data if isinstance(layer, Conv1D) else layer.weight.data.T
-        groups = weight.unflatten(0, (-1, 16))
-        scales = ((groups.amax(1) - groups.amin(1)) / 15).half()
-        zeros = (-groups.amin(1) / scales).round().clamp(1, 15)
-        codes = (groups / scales[:, None] + zeros[:, None]).round().clamp(0, 15)
-        groups.copy_((codes - zeros[:, None]) * scales[:, None])
-        if method == "awq":
-            order = [0, 2, 4, 6, 1, 3, 5, 7]
-            parts = {"qweight": _words(codes.flatten(0, 1), order), "qzeros": _words(zeros, order)}
-        else:
-            parts = {
-                "qweight": _words(codes.flatten(0, 1).T, range(8)).T,
-                "qzeros": _words(zeros - 1, range(8)),
-            }
-            parts["g_idx"] = torch.arange(len(weight), dtype=torch.int32) // 16
-        packed[name] = {
-            f"{name}.{key}": part.contiguous() for key, part in (parts | {"scales": scales}).items()
-        }
+        parts = round_to_int4(weight, method)
+        packed[name] = {f"{name}.{key}": part for key, part in parts.items()}
 
     def replace_weights(tensors):
         for name, parts in packed.items():
@@ -114,6 +99,22 @@ def rounded_copy(source, target, method, auto_class):
     stored = {"quant_method": method, "bits": 4, "group_size": 16}
     changed_copy(plain, target, lambda config: config.update(quantization_config=stored), replace_weights)
     return plain
+
+
+def round_to_int4(weight, method):
+    """Round [in, out] weights in place, and give their layer's tensors."""
+    groups = weight.unflatten(0, (-1, 16))
+    scales = ((groups.amax(1) - groups.amin(1)) / 15).half()
+    zeros = (-groups.amin(1) / scales).round().clamp(1, 15)
+    codes = (groups / scales[:, None] + zeros[:, None]).round().clamp(0, 15)
+    groups.copy_((codes - zeros[:, None]) * scales[:, None])
+    if method == "awq":
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
+        parts = {"qweight": _words(codes.flatten(0, 1), order), "qzeros": _words(zeros, order)}
+    else:
+        parts = {"qweight": _words(codes.flatten(0, 1).T, range(8)).T, "qzeros": _words(zeros - 1, range(8))}
+        parts["g_idx"] = torch.arange(len(weight), dtype=torch.int32) // 16
+    return {key: part.contiguous() for key, part in (parts | {"scales": scales}).items()}
 
 
 def _words(codes, order):

@@ -29,8 +29,8 @@ def expected(name):
 
 
 def mode_of(name):
-    own = {"block-fp8-experts": "fp8", "modelopt-fp8": "modelopt", "mxfp4": "mxfp4"}
-    return own.get(name, "compressed-tensors")
+    own = {"block": "fp8", "modelopt": "modelopt", "mxfp4": "mxfp4"}
+    return own.get(name.split("-")[0], "compressed-tensors")
 
 
 @pytest.mark.parametrize("name", FORMAT_NAMES)

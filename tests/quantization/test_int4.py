@@ -66,6 +66,29 @@ def test_layers_that_store_their_weight_transposed(tmp_path, method):
     assert distance(load(tmp_path / method)(ids).logits, tiny.reference_model(plain)(ids).logits) < 5e-4
 
 
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_quantized_experts_beside_plain_ones(tmp_path, method):
+    source, parts = tiny.causal_lm(tmp_path / "source", "mixtral", num_local_experts=3), {}
+
+    def round_first_block(tensors):
+        for name in [name for name in tensors if ".0.block_sparse_moe.experts." in name]:
+            parts[name] = checkpoints.round_to_int4(tensors[name].T, method)
+
+    def replace_weights(tensors):
+        for name, own in parts.items():
+            del tensors[name]
+            tensors.update({name.replace("weight", key): part for key, part in own.items()})
+
+    plain, ids = (
+        changed_copy(source, tmp_path / "plain", tensors=round_first_block),
+        torch.arange(3, 23)[None],
+    )
+    stored = {"quantization_config": {"quant_method": method, "bits": 4, "group_size": 16}}
+    folder = changed_copy(plain, tmp_path / method, lambda config: config.update(stored), replace_weights)
+    assert len(parts) == 9
+    assert distance(load(folder)(ids).logits, tiny.reference_model(plain)(ids).logits) < 5e-4
+
+
 def test_a_classifier_can_be_built_on_a_quantized_decoder():
     loaded = checkpoints.loaded(FIXTURES / "gptq", AutoModelForSequenceClassification, ["score"])
     assert loaded.lacking == ["score.weight"]

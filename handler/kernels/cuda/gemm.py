@@ -165,8 +165,10 @@ def tilings(rows: int, matrix: DeviceMatrix) -> list[tuple[Tiling, int]]:
     """The tilings and numbers of splits that are worth timing. Each tiling is compiled at start-up."""
     tall = min(max(16, triton.next_power_of_2(rows)), 128)
     shapes = [(16, 32, 256), (16, 64, 256)] if tall == 16 else [(tall, 64, 128)]
+    if tall == 128:
+        shapes.append((128, 128, 64))
     found = []
-    for shape in [*shapes, (128, 128, 64)] if tall == 128 else shapes:
+    for shape in shapes:
         tiling = Tiling.fitted(*shape, matrix)
         programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(matrix.out_features, tiling.piece)
         # Split only until each multiprocessor has a few programs.
