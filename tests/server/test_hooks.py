@@ -16,6 +16,7 @@ from marula.vertex.bundle import read_bundle
 from marula.worker.frames import ABORT, WorkerRequest
 from marula.worker.startup import load_service
 from tests import tiny
+from tests.docs import manual
 from tests.folders import marula
 from tests.servers import ask
 
@@ -201,3 +202,11 @@ def test_a_handlers_own_methods_are_hooks(tiny_llama, expected, tmp_path, monkey
     handler = Handler()
     handler.initialize(SimpleNamespace(system_properties={"model_dir": tmp_path}))
     assert ask(handler.service, body({"ticket": PROMPT})) == (200, {"predictions": [expected]})
+
+
+def test_the_manuals_example(tiny_llama, tmp_path):
+    text = manual.text_of("hooks")
+    (tmp_path / "hooks.py").write_text(manual.blocks(text, "python")[0])
+    service = load_service({"model": str(tiny_llama), "hooks": str(tmp_path / "hooks.py")})
+    status, reply = ask(service, text.partition("-d '")[2].partition("'")[0].encode())
+    assert (status, list(reply["predictions"][0])) == (200, ["id", "summary"])
