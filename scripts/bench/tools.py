@@ -58,7 +58,8 @@ def main() -> None:
         AutoModelForCausalLM.from_pretrained(arguments.model).save_pretrained(folder)
         AutoTokenizer.from_pretrained(arguments.model).save_pretrained(folder)
         Path(folder, "chat_template.jinja").write_text(TEMPLATE)
-        with serve(folder, "--precision", arguments.precision) as server:
+        with serve(None, folder, "--precision", arguments.precision) as servers:
+            [server] = servers.values()
 
             def chat(with_tools: bool, number: int, count: int = round(48 * arguments.scale)) -> Figures:
                 return server.load(bodies(with_tools, number, count), CLIENTS, "/v1/chat/completions")
