@@ -1,6 +1,6 @@
 """Marula packages fine-tuned Hugging Face models and serves them on TorchServe and Vertex AI."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
