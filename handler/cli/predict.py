@@ -96,14 +96,19 @@ def _events(response: requests.Response) -> Iterator[Json]:
 
 
 def _show(events: Iterator[Json], output: Path | None, as_json: bool) -> None:
-    printed = False
+    printed = thinking = False
     for event in events:
         if "error" in event:
             raise MarulaError(event["error"]["message"])
         if "prediction" in event:
             print("" if printed else _words(event["prediction"], output, as_json))
             return
+        if not as_json and (reasoning := event.get("delta", {}).get("reasoning_content")):
+            print(reasoning, end="", file=sys.stderr, flush=True)
+            thinking = True
         if not as_json and (text := event.get("delta", {}).get("text")):
+            if thinking and not printed:
+                print(file=sys.stderr)
             print(text, end="", flush=True)
             printed = True
     raise MarulaError("the reply ended without a prediction")

@@ -6,6 +6,7 @@ import openai
 import pydantic
 import pytest
 
+from marula import cli
 from tests import tiny, tiny_chat
 from tests.protocols.test_openai import client_of
 from tests.servers import serve
@@ -61,6 +62,12 @@ def test_a_fine_tune_stops_at_the_end_of_its_turn(server, stream):
     choice = chat(client_of(server), stream, messages=[QUESTION])
     assert (choice.message.content, choice.finish_reason) == (GUESS["content"], "stop")
     assert choice.message.reasoning_content == GUESS["reasoning_content"]
+
+
+def test_the_predict_command_prints_reasoning_apart(server, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["predict", "--chat", "--stream", QUESTION["content"], "--url", server.url])
+    assert capsys.readouterr() == (f"{GUESS['content']}\n", f"{GUESS['reasoning_content']}\n")
 
 
 @ROUTES
