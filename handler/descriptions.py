@@ -9,7 +9,12 @@ from .messages import Json
 from .registry import Registry
 
 Layout = Literal[
-    "one stack", "encoder-decoder", "speech encoder-decoder", "vision encoder-decoder", "pipeline"
+    "one stack",
+    "image encoder",
+    "encoder-decoder",
+    "speech encoder-decoder",
+    "vision encoder-decoder",
+    "pipeline",
 ]
 
 
@@ -24,12 +29,18 @@ class TaskDescription:
     output: str | None = None
     # The routes that it suits besides the predict route: "completions", "chat" and "images".
     features: tuple[str, ...] = ()
+    # The field of an instance that holds a file, for a task that reads one instead of a text.
+    media: Literal["image", "audio"] | None = None
     # What keeps a test request short.
     quick_options: Json = field(default_factory=dict)
 
     # The class in transformers that loads its model, and the one for a model with a vision tower.
     auto_class: str | None = None
     image_text_class: str | None = None
+    # The one for a model without a decoder, where `auto_class` needs one.
+    encoder_class: str | None = None
+    # What makes the model's inputs: "tokenizer", "image_processor" or "feature_extractor".
+    preprocessors: tuple[str, ...] = ("tokenizer",)
     # A pretrained base may lack these modules. An adapter must then bring them.
     head_modules: tuple[str, ...] = ()
 
@@ -92,8 +103,44 @@ TEXT_GENERATION = TaskDescription(
     architectures="ForCausalLM|LMHeadModel|ForConditionalGeneration|^$",
     adapter_type="CAUSAL_LM",
 )
+IMAGE_CLASSIFICATION = TaskDescription(
+    "image-classification",
+    "marula.tasks.pipelines.image_classification:ImageClassification",
+    "marula.archive.references.pipelines:ImageClassificationReference",
+    output="label",
+    media="image",
+    auto_class="AutoModelForImageClassification",
+    preprocessors=("image_processor",),
+    head_modules=("classifier", "cls_classifier", "distillation_classifier"),
+    layouts=("image encoder", "one stack"),
+    architectures="ForImageClassification(WithTeacher)?",
+    # PEFT has no type for images. An adapter that saves a classifier counts as this one.
+    adapter_type="SEQ_CLS",
+)
+SPEECH_RECOGNITION = TaskDescription(
+    "automatic-speech-recognition",
+    "marula.tasks.pipelines.speech_recognition:SpeechRecognition",
+    "marula.archive.references.pipelines:SpeechRecognitionReference",
+    output="transcript",
+    features=("transcriptions",),
+    media="audio",
+    quick_options={"max_tokens": 8},
+    auto_class="AutoModelForSpeechSeq2Seq",
+    encoder_class="AutoModelForCTC",
+    preprocessors=("feature_extractor", "tokenizer"),
+    layouts=("speech encoder-decoder", "one stack"),
+    architectures="ForCTC|ForConditionalGeneration|ForSpeechToText|SpeechEncoderDecoderModel",
+)
 BUILT_IN: Mapping[str, TaskDescription] = {
-    each.name: each for each in (TEXT_GENERATION, TEXT_CLASSIFICATION, SEQ2SEQ, TEXT_TO_IMAGE)
+    each.name: each
+    for each in (
+        TEXT_GENERATION,
+        TEXT_CLASSIFICATION,
+        SEQ2SEQ,
+        TEXT_TO_IMAGE,
+        IMAGE_CLASSIFICATION,
+        SPEECH_RECOGNITION,
+    )
 }
 
 TASKS = Registry("marula.tasks", "task", {name: each.implementation for name, each in BUILT_IN.items()})

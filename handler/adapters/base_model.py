@@ -61,7 +61,11 @@ class BaseModel:
     @cached_property
     def token_tables(self) -> list[str]:
         """The embeddings that read token ids. An encoder-decoder model has several."""
-        first = self.model.get_input_embeddings()
+        try:
+            first = self.model.get_input_embeddings()
+        except NotImplementedError:
+            # Many models of images and sounds have none.
+            return []
         names = [name for name, module in self.modules.items() if module is first]
         names += [tied.removesuffix(".weight") for name in names for tied in self.tied_to(f"{name}.weight")]
         names += [name for name in self.modules if name.endswith(".embed_tokens")]

@@ -179,8 +179,9 @@ class _Builder:
                 owner for owner in base.token_tables if not owner.endswith("shared")
             ] or base.token_tables
             adapter.output_size = self.new_size(base.head, 0)
-            readable = min(self.features(owner)[1] for owner in readers)
-            adapter.input_size = None if readable == features(base.modules[readers[0]])[1] else readable
+            readable = min((self.features(owner)[1] for owner in readers), default=0)
+            if readers and readable != features(base.modules[readers[0]])[1]:
+                adapter.input_size = readable
             if adapter.output_size and base.model.get_output_embeddings() is not None:
                 if adapter.output_size > readable:
                     raise self.refuse(f"adds tokens to {base.head}, but not to {some(readers)}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..descriptions import describe
 from ..messages import Json
+from ..storage.media_samples import usual_input
 from .prose import passage
 
 _USUAL_WORDS: dict[str | None, int] = {"label": 40, "image": 12}
@@ -28,8 +29,12 @@ class Traffic:
         output = describe(self.task).output
         draw, words = random.Random(), self.words or _USUAL_WORDS.get(output, 100)
         prompts = itertools.cycle(self.prompts)
+        if not self.prompts and (media := describe(self.task).media):
+            prompts = itertools.cycle(usual_input(media, seed)[media] for seed in range(16))
         for adapter in itertools.cycle([*self.adapters] or [""]):
             fields: Json = {"prompt": next(prompts, None) or passage(draw, words)}
+            if output == "transcript":
+                fields["max_tokens"] = self.max_tokens
             if output == "text":
                 fields |= {"max_tokens": self.max_tokens, "ignore_eos": True, "stream": True}
             fields = {name: value for name, value in (fields | self.parameters).items() if value is not None}

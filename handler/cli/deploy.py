@@ -133,12 +133,13 @@ def _report(plan: "Plan", outcome: "Outcome") -> str:
         and f"{', '.join(outcome.idle)}: not made by Marula, so still running and billed",
     }
     saving = ["--output", "image.png"] if describe(plan.bundle.task).output == "image" else []
+    asked = ["FILE", "--file"] if describe(plan.bundle.task).media else ["Hello"]
     removal = f"marula undeploy {outcome.endpoint}"
     return "\n".join(
         [
             cloud.table({name: str(value) for name, value in rows.items() if value}),
             "\nCall it:",
-            "  " + shlex.join(["marula", "predict", "Hello", "--endpoint", outcome.endpoint, *saving]),
+            "  " + shlex.join(["marula", "predict", *asked, "--endpoint", outcome.endpoint, *saving]),
             "  " + curl_command(f"{outcome.url}:rawPredict", {"instances": [plan.bundle.test_instance]}),
             *(
                 [

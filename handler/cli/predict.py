@@ -28,6 +28,7 @@ def command(
     chat: Annotated[
         bool, typer.Option("--chat", help="Send TEXT through the model's chat template.")
     ] = False,
+    file: Annotated[bool, typer.Option("--file", help="TEXT names an image or a recording to send.")] = False,
     adapter: Annotated[str | None, typer.Option(help="The name of one of the server's adapters.")] = None,
     option: options.Parameters = None,
     stream: Annotated[bool, typer.Option("--stream", help="Print the text as it is written.")] = False,
@@ -42,7 +43,7 @@ def command(
         raise UsageError("--project and --region go with --endpoint")
     if output and output.exists() and not force:
         raise UsageError(f"{output} exists; add --force to replace it")
-    text = _read_stdin() if text == "-" else text
+    text = _encoded_file(Path(text)) if file else _read_stdin() if text == "-" else text
     instance: Json = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
     instance |= options.parameters_of(option)
     instance |= {name: value for name, value in {"adapter": adapter, "stream": stream}.items() if value}
@@ -55,6 +56,13 @@ def command(
         _show(_events(response), output, as_json)
     except requests.RequestException as error:
         raise MarulaError(f"the reply broke off or is not JSON ({type(error).__name__})") from None
+
+
+def _encoded_file(path: Path) -> str:
+    try:
+        return base64.b64encode(path.read_bytes()).decode()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _read_stdin() -> str:

@@ -104,7 +104,7 @@ class _Export:
             FolderSource(self.base), FolderSource(self.adapter) if self.adapter else None
         )
         self.description = describe(self.task)
-        if not self.description.auto_class:
+        if self.description.media or not self.description.auto_class:
             raise UsageError(f"a {self.task} model cannot be exported; use `marula shard` or `marula pack`")
         self.calibration, self.measured = read_passages(options.text)
 

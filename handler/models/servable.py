@@ -19,6 +19,7 @@ from ..weights.configs import (
     ADAPTER_CONFIG,
     CONFIG,
     PIPELINE_CONFIG,
+    PREPROCESSOR_CONFIGS,
     Config,
     model_config,
     quantization_to_use,
@@ -92,7 +93,11 @@ def _check_model(
     if not has_adapters:
         refuse_foreign_head(config, model.uri, task)
         _require_head(model, tensors, task)
-    if not any(map(_TOKENIZER_FILE.fullmatch, model.files)):
+    if task.media and set(PREPROCESSOR_CONFIGS).isdisjoint(model.files):
+        raise ModelError(
+            f"{model.uri} has no {PREPROCESSOR_CONFIGS[0]}. Add it with processor.save_pretrained(folder)."
+        )
+    if "tokenizer" in task.preprocessors and not any(map(_TOKENIZER_FILE.fullmatch, model.files)):
         raise ModelError(
             f"{model.uri} holds no tokenizer. Add its files with tokenizer.save_pretrained(folder)."
         )
@@ -101,7 +106,7 @@ def _check_model(
 def _check_class(model: Source, config: Config, task: TaskDescription, has_own_code: bool) -> None:
     model_type = str(config.get("model_type") or "")
     is_known = bool(model_type) and known.knows_model_type(model_type)
-    classes = filter(None, (task.auto_class, task.image_text_class))
+    classes = filter(None, (task.auto_class, task.image_text_class, task.encoder_class))
     if is_known and any(known.has_class(each, model_type) for each in classes):
         return
     if has_own_code:

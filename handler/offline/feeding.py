@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..errors import MarulaError
+from ..errors import MarulaError, Overloaded
 from ..messages import Json, Request
 from .output import Answer
 from .rows import Row
@@ -34,17 +34,23 @@ def answers_of(
     running: dict[str, _Pending] = {}
     # A step that fails takes all its rows with it. Each then runs alone, so only the one at fault fails.
     suspects: list[_Pending] = []
+    # A row for which the task had no room. It is offered again once fewer are running.
+    refused, most = None, _QUEUED * capacity
     while True:
-        while not suspects and len(running) < _QUEUED * capacity and len(unwritten) < _UNWRITTEN * capacity:
-            if (row := next(rows, None)) is None:
+        while not suspects and len(running) < most and len(unwritten) < _UNWRITTEN * capacity:
+            if (row := refused or next(rows, None)) is None:
                 break
+            refused, most = None, _QUEUED * capacity
             unwritten.append(pending := _Pending(row))
             try:
                 pending.instance = instance_of(row)
                 runtime.submit(Request(str(row.line), [pending.instance]))
                 running[str(row.line)] = pending
             except MarulaError as error:
-                pending.outcome = error.with_traceback(None)
+                if isinstance(error, Overloaded) and running:
+                    refused, most = unwritten.pop().row, len(running)
+                else:
+                    pending.outcome = error.with_traceback(None)
         if not unwritten:
             return
         for event in runtime.step() if running else ():

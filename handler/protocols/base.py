@@ -82,6 +82,10 @@ class Info(Codec):
         return self._served
 
 
+class PlainText(str):
+    """A reply that is sent as it is, and not as JSON."""
+
+
 class TypedEvent(dict[str, Any]):
     """A chunk whose `type` is also the name of its server-sent event."""
 

@@ -38,6 +38,8 @@ def read_body(raw: bytes) -> Json:
     check_body_size(len(raw))
     if not raw.strip():
         raise BadRequest('the body is empty; send JSON such as {"instances": ["Hello"]}')
+    if raw.startswith(b"--"):
+        raise BadRequest("the body is a form, and this model takes no uploads; send JSON")
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
         raise TooLarge(f"the body holds more than {MAX_BRACKETS} opening brackets; send it in parts")
     try:

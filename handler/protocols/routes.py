@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..messages import Json
 from .base import Call, Codec, Info
 from .garden import Garden
+from .openai_audio import Transcriptions
 from .openai_base import MODEL_ROUTE, Model, Models
 from .openai_images import Images
 from .openai_instances import ChatInstances, MarkedChat
@@ -35,6 +36,7 @@ ROUTES: dict[str, Route] = {
     "/v1/responses": Route("POST", Responses),
     "/tokenize": Route("POST", Tokenize),
     "/v1/images/generations": Route("POST", Images),
+    "/v1/audio/transcriptions": Route("POST", Transcriptions),
 }
 
 # Every other route is the predict route, where the first of these that recognises the body takes it.

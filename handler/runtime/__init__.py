@@ -84,6 +84,7 @@ class Runtime:
             "base_model": self._base_model,
             "task": self.task_name,
             "output": self._description.output,
+            "media": self._description.media,
             "features": list(self._description.features),
             "precision": str(self.dtype).removeprefix("torch."),
             "device": str(self.device),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..adapters.root import AdapterRoot
-from ..errors import BadRequest, ModelError, StorageError
+from ..errors import BadRequest, ModelError, StorageError, TooLarge
 from ..failures import explain
 from ..messages import Json, Request
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER
@@ -20,6 +20,8 @@ from .intake import Turns
 
 # Each may hold a whole decoded image.
 _MEDIA_THREADS = 4
+# For all the instances of one request, as the task's `size_of` counts them.
+MAX_WORK_BYTES = 256 * 2**20
 
 
 @dataclass
@@ -50,15 +52,18 @@ class Preparer:
         """Every job is made before any starts, so a bad instance precedes all output."""
         if not request.instances:
             raise BadRequest("give at least one instance", "instances")
-        jobs = []
+        jobs: list[Waiting] = []
+        size = 0
         for index, instance in enumerate(request.instances):
             if index:
                 yield None
             try:
                 jobs.append(self.job(Job(request.id, index, request.stream, None), instance))
                 if may_prepare and not jobs[-1].root_name:
-                    yield from self._prepare_in_turn(jobs[-1])
+                    size = yield from self._prepare_in_turn(jobs[-1], size)
             except Exception as error:
+                # The error's traceback would keep their work alive.
+                jobs.clear()
                 raise explain(error, "reading the request", index) from None
         return jobs
 
@@ -80,22 +85,28 @@ class Preparer:
             waiting.job.work = self._task.prepare(waiting.options)
         waiting.options = None
 
-    def _prepare_in_turn(self, waiting: Waiting) -> Turns[None]:
-        """A small request that names a URL may take seconds, for which no other should wait."""
-        if not (self.beside_steps and waiting.options and waiting.options.has_media):
+    def _prepare_in_turn(self, waiting: Waiting, size: int) -> Turns[int]:
+        """`size` is that of the request's work so far. Returns it with this job's."""
+        if self.beside_steps and waiting.options and waiting.options.has_media:
+            # A small request that names a URL may take seconds, for which no other should wait.
+            prepared = self._media.submit(self.prepare, waiting)
+            yield prepared
+            prepared.result()
+        else:
             self.prepare(waiting)
-            return
-        prepared = self._media.submit(self.prepare, waiting)
-        yield prepared
-        prepared.result()
+        size += self._task.size_of(waiting.job.work)
+        if size > MAX_WORK_BYTES:
+            raise TooLarge(f"decoded, the files are over the limit of {MAX_WORK_BYTES >> 20} MiB; send fewer")
+        return size
 
     def prepare_all(self, jobs: list[Waiting]) -> Turns[Exception | None]:
         """Stops at the first job that fails, and returns its exception as it is."""
+        size = 0
         for index, waiting in enumerate(jobs):
             if index:
                 yield None
             try:
-                yield from self._prepare_in_turn(waiting)
+                size = yield from self._prepare_in_turn(waiting, size)
             except Exception as error:
                 return error
         return None

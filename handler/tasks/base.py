@@ -87,6 +87,10 @@ class Task(ABC):
     def unload_adapter(self, name: str) -> None:
         """Forget an adapter that no job uses."""
 
+    def size_of(self, work: Any) -> int:
+        """The bytes that a job's work holds, where that can be far more than its request had."""
+        return 0
+
     def describe(self) -> Json:
         """Facts that clients need, such as `chat` (whether there is a template) and `context_length`."""
         return {}

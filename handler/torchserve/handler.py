@@ -17,6 +17,7 @@ from ts.torch_handler.base_handler import BaseHandler
 
 from ..errors import BadRequest
 from ..protocols.body import write_body
+from ..protocols.forms import is_upload, write_form
 from ..protocols.routes import INFO_ROUTE, format_of_route, takes_body
 from ..runtime.hooks import HOOK_NAMES, checked_hooks
 from ..settings import load_settings
@@ -116,7 +117,9 @@ class MarulaHandler(BaseHandler):
 
     def _take_request(self, request_id: str, route: str, fields: dict[str, Any]) -> None:
         body = fields.get("body", fields.get("data"))
-        if takes_body(route) and fields.keys().isdisjoint(("body", "data")):
+        if is_upload(fields) and self.service.describe()["media"]:
+            body = write_form(fields)
+        elif takes_body(route) and fields.keys().isdisjoint(("body", "data")):
             error = BadRequest("TorchServe read the body as a form; send Content-Type: application/json")
             refusal = write_body(format_of_route(route).error_body(error))
             self._deliver([ResponseChunk(request_id, error.status, False, True, None, refusal)])

@@ -15,6 +15,7 @@ from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, Settings, load_settings, variables_of
 from ..storage import FolderSource, Source
 from ..storage.fingerprint import fingerprint
+from ..storage.media_samples import small_input
 from ..storage.secrets import refuse_secrets
 from ..storage.shipping import shippable
 from ..storage.uris import is_gcs, local_path, parse_hub_id
@@ -148,7 +149,9 @@ def _bundle(
         variables={variables_of(name)[-1]: str(value).lower() for name, value in passed.items()},
         parts=parts,
         base_fingerprint=fingerprint(base) if base else "0" * 64,
-        test_instance={"prompt": "Hello"} | describe(task).quick_options | (test_options or {}),
+        test_instance=(small_input(media) if (media := describe(task).media) else {"prompt": "Hello"})
+        | describe(task).quick_options
+        | (test_options or {}),
         has_hooks=bool(settings.hooks),
     )
 

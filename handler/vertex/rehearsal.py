@@ -18,9 +18,8 @@ from ..quantization.base import choose_mode, stored_config
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import Source
 from ..storage.selection import is_weights
-from ..tasks.adapter_files import adapter_tokenizer
 from ..tasks.base import ModelSpec
-from ..tasks.loading import load_tokenizer
+from ..tasks.pipelines.preprocessors import load_preprocessors
 from ..tasks.seq2seq.languages import Languages
 
 
@@ -44,13 +43,14 @@ def rehearse(settings: Settings, task: str, model: Source) -> Json:
 def _check(spec: ModelSpec, task: str, model: Source) -> Json:
     config = load_config(spec)
     choose_mode(spec.settings.quantization, stored_config(config), spec.dtype)
-    tokenizer = load_tokenizer(spec.folder, spec)
+    preprocessors = load_preprocessors(describe(task), spec.folder, spec)
     if default := spec.adapters.get(DEFAULT_ADAPTER):
-        tokenizer = adapter_tokenizer(default, tokenizer, spec)
+        preprocessors = load_preprocessors(describe(task), default, spec, preprocessors)
     hollow = _hollow_model(dry_run(describe(task), config, model), config)
     if not adapter_to_merge(spec.settings, spec.adapters):
         for name, folder in spec.adapters.items():
             AdapterBank(hollow).load(name, folder)
+    tokenizer = preprocessors.get("tokenizer")
     languages = Languages(tokenizer, transformers.GenerationConfig()).names if task == SEQ2SEQ.name else []
     return {"target_lang": languages[0]} if languages else {}
 

@@ -13,6 +13,7 @@ Config = dict[str, Any]
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+PREPROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 # The index of a mixture of experts with a hundred thousand tensors takes about a tenth of this.

@@ -19,7 +19,7 @@ from .configs import (
 )
 from .counting import Count, count_parameters
 from .gpus import GPUS, Gpu
-from .kind import architecture_of, detect_task, is_encoder_decoder, is_pipeline
+from .kind import architecture_of, detect_task, is_encoder_decoder, is_pipeline, layout_of
 from .sets import WeightSet, read_headers, tensors_of, weight_sets
 
 # An estimate leaves room for a cache of this many tokens, and for activations.
@@ -147,6 +147,8 @@ def _structure(config: Config) -> str:
         return "diffusion"
     if is_encoder_decoder(config):
         return "encoder-decoder"
+    if layout_of(config) == "image encoder" or (architecture_of(config) or "").endswith("ForCTC"):
+        return "encoder-only"
     encoder = any(name in str(config.get("model_type")) for name in _ENCODERS) and not config.get(
         "is_decoder"
     )

@@ -46,7 +46,7 @@ def layout_of(config: Config) -> Layout:
     if is_pipeline(config):
         return "pipeline"
     if not is_encoder_decoder(config):
-        return "one stack"
+        return "image encoder" if "num_channels" in config and "vocab_size" not in config else "one stack"
     if config.get("model_type") == "speech-encoder-decoder" or any(key in config for key in _SOUND):
         return "speech encoder-decoder"
     sees = config.get("model_type") == "vision-encoder-decoder" or "vision_config" in config

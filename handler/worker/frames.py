@@ -29,13 +29,14 @@ class ResponseChunk(NamedTuple):
     status: int
     streamed: bool
     last: bool
-    # `Trace.facts`, in a reply's first and last chunks.
+    # `Trace.facts`, in a reply's first and last chunks, with `content_type` if the reply is not JSON.
     facts: dict[str, Any] | None
     data: bytes
 
     @property
     def content_type(self) -> str:
-        return "text/event-stream" if self.streamed else "application/json"
+        usual = "text/event-stream" if self.streamed else "application/json"
+        return str((self.facts or {}).get("content_type", usual))
 
 
 def pack(frame: Frame) -> bytes:

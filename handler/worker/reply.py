@@ -5,7 +5,7 @@ import threading
 from ..errors import MarulaError
 from ..failures import explain
 from ..messages import Event, Json
-from ..protocols.base import Codec, server_sent_events
+from ..protocols.base import Codec, PlainText, server_sent_events
 from ..protocols.body import body_size, check_reply_size, write_body
 from ..traces import Trace
 from .frames import ResponseChunk
@@ -62,7 +62,7 @@ class Reply:
             chunk = self._failure(self._error, unsent) if self._error else self._success(unsent)
         except Exception as cause:
             chunk = self._failure(explain(cause, "writing a reply"), [])
-        return chunk._replace(facts=facts) if facts else chunk
+        return chunk._replace(facts=facts | (chunk.facts or {})) if facts else chunk
 
     def _keep(self, index: int, result: Json) -> None:
         self._size += body_size(result)
@@ -88,4 +88,6 @@ class Reply:
 
 
 def plain(request_id: str, status: int, body: object) -> ResponseChunk:
+    if isinstance(body, PlainText):
+        return ResponseChunk(request_id, status, False, True, {"content_type": "text/plain"}, body.encode())
     return ResponseChunk(request_id, status, False, True, None, write_body(body))

@@ -11,6 +11,7 @@ from ..failures import explain
 from ..messages import Event, Json, Request
 from ..protocols.base import Call
 from ..protocols.body import read_body, write_body
+from ..protocols.forms import read_upload
 from ..protocols.predict import listed_instances
 from ..protocols.routes import PREDICT_ROUTE, format_of, format_of_route, is_predict_route, takes_body
 from ..runtime import Runtime
@@ -82,7 +83,8 @@ class Service:
 
     def _read(self, raw: bytes, call: Call, reply: Reply) -> Turns[Request]:
         """This runs on the intake's threads. The step loop sees `reply` again only at its first event."""
-        body = read_body(raw)
+        media = call.served["media"]
+        body = read_upload(raw, media, is_predict_route(call.route)) if media else read_body(raw)
         if len(raw) > SMALL_BYTES:
             yield None
         hooked = self._hooks and is_predict_route(call.route) and "instances" in body

@@ -207,7 +207,6 @@ def test_a_description_is_all_that_detection_needs(monkeypatch):
     for name, facts in {
         "tags": {"architectures": "ForTokenClassification", "adapter_type": "TOKEN_CLS"},
         "vectors": {"marker": "modules.json"},
-        "speech": {"architectures": "ForConditionalGeneration", "layouts": ("speech encoder-decoder",)},
     }.items():
         monkeypatch.setitem(BUILT_IN, name, TaskDescription(name, **facts))
     llama = {"architectures": ["LlamaForCausalLM"]}
@@ -219,7 +218,7 @@ def test_a_description_is_all_that_detection_needs(monkeypatch):
     assert task_of("m", {"architectures": ["BertForTokenClassification"]}, {}) == "tags"
     assert task_of("m", llama, {"task_type": "TOKEN_CLS", "modules_to_save": ["score"]}) == "tags"
     assert task_of("m", llama, {}, ["modules.json"]) == "vectors"
-    assert task_of("m", whisper, {}) == "speech"
+    assert task_of("m", whisper, {}) == "automatic-speech-recognition"
 
 
 def test_an_installed_package_wins_over_a_built_in_and_may_describe_its_task(tmp_path, monkeypatch):

@@ -59,14 +59,11 @@ def test_the_task_comes_from_the_files(config, adapter, task):
         (BERT, {}, "BertForMaskedLM"),
         (BERT, {"task_type": "TOKEN_CLS", "modules_to_save": ["classifier"]}, "TOKEN_CLS"),
         (
-            {
-                "architectures": ["WhisperForConditionalGeneration"],
-                "is_encoder_decoder": True,
-                "num_mel_bins": 80,
-            },
+            {"architectures": ["SpeechT5ForTextToSpeech"], "is_encoder_decoder": True, "num_mel_bins": 80},
             {},
-            "Whisper",
+            "SpeechT5",
         ),
+        ({"architectures": ["ViTModel"], "num_channels": 3}, {}, "ViTModel"),
         ({"architectures": ["T5EncoderModel"], "is_encoder_decoder": True}, {}, "T5EncoderModel"),
         ({"_class_name": "DDPMPipeline", "unet": []}, {}, "no prompt"),
     ],

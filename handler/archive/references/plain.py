@@ -69,13 +69,17 @@ class TransformersReference(Reference):
         model = self.load_base()
         if self.adapter is None:
             return model
-        # PEFT leaves it to its caller to grow the vocabulary.
+        if not self.description.media:
+            self._grow_vocabulary(model)
+        self.doubts += apply_adapter(model, self.adapter)
+        return model
+
+    def _grow_vocabulary(self, model: Any) -> None:
+        """PEFT leaves that to its caller."""
         table = model.get_input_embeddings()
         name = next((name for name, module in model.named_modules() if module is table), "")
         if rows := self.saved_rows(name.rpartition(".")[2] + r"(\.base_layer)?"):
             model.resize_token_embeddings(rows, mean_resizing=False)
-        self.doubts += apply_adapter(model, self.adapter)
-        return model
 
     def drop_adapter(self) -> bool:
         switch_off_adapter([self.model])

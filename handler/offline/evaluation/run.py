@@ -94,7 +94,7 @@ def _score(runtime: Runtime, adapter: str, candidate: Candidate, examples: Examp
     served, ask = runtime.describe(), partial(_ask, runtime, adapter)
     rows: list[Any] = []
     try:
-        if served["output"] == "label":
+        if served["output"] == "label" and not served["media"]:
             return score_labels(ask, rows := examples.labelled())
         if "echo" in served["options"]:
             tokenizer = _tokenizer_of(candidate, runtime)

@@ -1,0 +1,1 @@
+"""Tasks that one of transformers' pipelines carries out."""
