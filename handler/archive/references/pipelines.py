@@ -88,10 +88,10 @@ class SpeechRecognitionReference(PipelineReference):
     description = SPEECH_RECOGNITION
     preprocessor_class = transformers.AutoFeatureExtractor
     unit = "of the characters"
-    fields = ("audio", "prompt", "language", "max_tokens")
+    fields = ("audio", "prompt", "language")
 
     def complete(self, instance: Json) -> Json:
-        return {"max_tokens": 64} | instance | {"num_beams": 1}
+        return instance | {"num_beams": 1}
 
     def compare(self, instance: Json, prediction: Json) -> Comparison:
         rate = self.preprocessor.sampling_rate
@@ -99,7 +99,7 @@ class SpeechRecognitionReference(PipelineReference):
         samples, steps = decode_audio(data, "audio", rate), _Steps()
         is_long = len(samples) > getattr(self.preprocessor, "n_samples", _WINDOW_SECONDS * rate)
         if self.model.can_generate():
-            options = {"num_beams": 1, "max_new_tokens": instance["max_tokens"], "max_length": None}
+            options: Json = {"num_beams": 1}
             options |= {"return_timestamps": True} if is_long else {"logits_processor": [steps]}
             options |= {"language": instance["language"]} if instance.get("language") else {}
         else:
