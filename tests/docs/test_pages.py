@@ -115,6 +115,8 @@ def test_every_setting_and_route_is_listed():
         ("seq2seq", "seq2seq"),
         ("text-classification", "classification"),
         ("text-to-image", "images"),
+        ("image-classification", "media"),
+        ("automatic-speech-recognition", "media"),
     ],
 )
 def test_every_option_of_a_task_is_on_its_page(task, page):
@@ -151,6 +153,11 @@ LIMITS = {
     "Characters of an image": "tasks.text_to_image.task.MAX_PROMPT_CHARACTERS",
     "`width`": "tasks.text_to_image.task.MAX_SIDE",
     "`steps`": "tasks.text_to_image.task.MAX_STEPS",
+    "A recording's samples": "storage.audio.MAX_STORED_SAMPLES",
+    "A recording's length": "storage.audio.MAX_AUDIO_SECONDS",
+    "Parts of a form": "protocols.forms.MAX_PARTS",
+    "The model's inputs for one": "runtime.preparer.MAX_WORK_BYTES",
+    "The model's inputs for all": "tasks.pipelines.bridge.MAX_HELD_BYTES",
     "A safetensors header": "weights.header.MAX_HEADER_BYTES",
     "A model's config": "weights.configs.MAX_CONFIG_BYTES",
     "Shards": "weights.shard.MAX_SHARDS",

@@ -62,7 +62,8 @@ def test_an_archive_is_inspected_and_verified(vit, vit_lora, tmp_path, capsys):
     assert marula("inspect", mar) == 0
     assert "image-classification" in capsys.readouterr().out
     against = ("--against", vit, "--adapter", vit_lora)
-    assert marula("verify", mar, *against, "--strict", "--backend", "embedded") == 0
+    assert marula("verify", mar, *against, "--backend", "embedded") == 0
+    assert len(re.findall("^ok +answers of", capsys.readouterr().out, re.MULTILINE)) == 2
 
 
 def test_deploy_bench_and_verify_send_what_the_task_reads(start, folders):
