@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..adapters.bank import AdapterBank
-from ..devices import made_current
+from ..devices import made_current, return_memory
 from ..kernels import portable
 from ..kernels.backends import native_backend
 from ..kernels.interface import KernelBackend
@@ -60,6 +60,9 @@ def build_engine(
         if trace
         else None
     )
+    # On several GPUs too, the logits come back to the first. `generate` widens them.
+    logit_type = paged.kernels.activation_type(model.dtype) if paged else torch.float32
+    warm_up(model.device, config.vocab_size, logit_type)
     if not paged:
         log.warning("Running through transformers' generate, which is slower, because %s", reasons[-1])
         if is_seq2seq:
@@ -67,9 +70,9 @@ def build_engine(
         # transformers scales RoPE by the longest row of a batch.
         scaling = LengthScaling.of(config)
         batches = not (scaling and context > scaling.threshold) and first_working([trial.check_padding], [])
-        return GenerateEngine(model, bank, context, bool(batches), reasons[-1])
+        interleaves = first_working([trial.check_interleaving], [])
+        return GenerateEngine(model, bank, context, bool(batches), bool(interleaves), reasons[-1])
 
-    warm_up(paged.devices[-1], config.vocab_size, paged.kernels.activation_type(model.dtype))
     workspace = _peak_step_bytes(paged, sequences)
     sizes = choose_sizes(
         paged, context, sequences, settings.kv_cache_size, settings.speculation and not is_seq2seq, workspace
@@ -143,6 +146,8 @@ def _peak_step_bytes(model: PagedModel, sequences: int) -> int:
 def _capture_graphs(runner: ModelRunner, sizes: Sizes, settings: Settings, trial: Trial) -> CudaGraphs:
     if len(runner.model.devices) > 1:
         raise Unsupported("a CUDA graph cannot span the GPUs that the model is spread over")
+    # The graphs' pool can use none of what the allocator has cached, and a capture cannot free it.
+    return_memory(runner.device)
     sequences = sizes.cache.sequences
     graphs = CudaGraphs(
         runner.model, sizes.max_batched_tokens + sequences, max(sequences, sizes.speculation_budget)

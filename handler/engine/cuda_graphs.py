@@ -5,8 +5,10 @@ captured ahead of traffic. A step that fits none runs eagerly.
 """
 
 import functools
+import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,10 +42,24 @@ def capture(work: Callable[[], object], pool: Any) -> Callable[[], None]:
     with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
-            work()
+            with _refusing_to_synchronize():
+                work()
         finally:
             graph.capture_end()
     return graph.replay
+
+
+@contextmanager
+def _refusing_to_synchronize() -> Iterator[None]:
+    """A host read then raises before CUDA sees it. Otherwise it would void the capture, which cannot end."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @functools.cache

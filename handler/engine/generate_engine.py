@@ -75,13 +75,20 @@ def leave_sampling_to_marula(model: Any) -> None:
 
 
 class GenerateEngine:
-    """`batches` says whether padding leaves this model's answers alone."""
+    """With `batches`, sequences may be padded into a group. With `interleaves`, groups may take turns."""
 
     def __init__(
-        self, model: Any, bank: AdapterBank, context_length: int, batches: bool, reason: str
+        self,
+        model: Any,
+        bank: AdapterBank,
+        context_length: int,
+        batches: bool,
+        interleaves: bool,
+        reason: str,
     ) -> None:
         self.context_length = context_length
         self._model, self._bank, self._batches, self._reason = model, bank, batches, reason
+        self._interleaves = interleaves
         self._waiting: list[Sequence] = []
         self._waited = 0
         self._groups: dict[Generation, list[Sequence]] = {}
@@ -112,7 +119,8 @@ class GenerateEngine:
 
     def step(self) -> list[tuple[Sequence, list[SampledToken]]]:
         self._waited = self._waited + 1 if self._waiting else 0
-        if self._waiting and (not self._groups or not self._batches or self._waited >= _GATHERING_STEPS):
+        may_join = self._interleaves and (not self._batches or self._waited >= _GATHERING_STEPS)
+        if self._waiting and (may_join or not self._groups):
             self._start_group()
         return [each for generation in self._groups for each in self._advance(generation)]
 

@@ -76,7 +76,7 @@ class Trial:
         return logits[0, -2:]
 
     def check(self, runner: ModelRunner, with_lora: bool = True) -> None:
-        """Prefill of two packed prompts, and then a decode step."""
+        """Prefill of two prompts in one step, and then a decode step."""
         adapter, projections = Adapter("trial", Path(), self._edits), runner.model.projections
         pair = [
             Sequence(
@@ -110,6 +110,16 @@ class Trial:
             generation.advance()
             logits = generation.advance([self._tokens[self._long], self._tokens[_SHORT]])
         require_same(logits, torch.stack((self._expected[1, 0], short)), self._exact)
+        return True
+
+    def check_interleaving(self) -> bool:
+        """Whether two calls of `generate` can take turns. RecurrentGemma keeps its state in its modules."""
+        prompts = self._tokens[: self._long], self._tokens[:_SHORT]
+        with ExitStack() as stack:
+            long, short = (stack.enter_context(closing(Generation(self._model, [p], 2))) for p in prompts)
+            long.advance()
+            short.advance()
+            require_same(long.advance([self._tokens[self._long]]), self._expected[1, :1], self._exact)
         return True
 
 

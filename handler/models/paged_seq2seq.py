@@ -44,6 +44,9 @@ class PagedSeq2Seq(PagedModel):
         super().__init__(model, trace, bank, kernels, adapter_slots, fuse)
         if self.attention.layers.keys() - self.parts.keys():
             raise Unsupported("its attention has a shape of its own")
+        # Its decoder is given no positions, and beams fork only caches that are kept whole.
+        if self._rotaries or any(layer.window or layer.chunk for layer in self.attention.layers.values()):
+            raise Unsupported("it is an encoder-decoder with RoPE or a sliding window")
         self._cross = [part for part in self.parts.values() if isinstance(part, CrossAttention)]
         self.projections.reached -= {layer for part in self._cross for layer in part.key_and_value}
         self._encoder, self._encoder_context = model.get_encoder(), ForwardContext(kernels)

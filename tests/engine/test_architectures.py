@@ -5,10 +5,11 @@ import torch
 
 from tests import tiny
 from tests.engine.support import path_of, runtime_for, texts_of
-from tests.tiny_families import family_model
+from tests.tiny_families import DELTA_NET, SHARED, family_model
 
 WINDOW = {"sliding_window": 20}
 GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 16, "tie_word_embeddings": False} | WINDOW
+QWEN4 = DELTA_NET | {"head_dim": 16, "indexer_head_dim": 16, "indexer_budget": 48, "hc_lowrank": 8}
 FAMILIES = {
     "llama": ("paged", "llama", {"attention_bias": True, "mlp_bias": True}),
     "llama-yarn": ("paged", "llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
@@ -35,6 +36,14 @@ FAMILIES = {
     "falcon": ("paged", "falcon", {}),
     "falcon-alibi": ("generate", "falcon", {"alibi": True}),
     "mamba": ("generate", "mamba", {"tie_word_embeddings": False}),
+    # It keeps its state in its modules, so two calls of `generate` cannot take turns.
+    "recurrent-gemma": (
+        "generate",
+        "recurrent_gemma",
+        {"num_hidden_layers": 3, "tie_word_embeddings": False},
+    ),
+    "qwen4": ("generate", "qwen4_text", QWEN4),
+    "qwen4-moe": ("generate", "qwen4_moe_text", QWEN4 | SHARED),
 }
 
 

@@ -11,7 +11,7 @@ from .base import Part
 from .context import ForwardContext
 from .norm import RmsNorm
 from .recurrent import Recurrent
-from .trace import Call, same
+from .trace import Call, identical
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ def _sublayer(
     norms = [parts.get(call.module) for call in calls[::2]]
     rms_norms = [norm for norm in norms if isinstance(norm, RmsNorm)]
     inputs = [before, *(call.output for call in calls[:-1])]
-    if len(rms_norms) < len(norms) or not all(map(same, inputs, (call.input for call in calls))):
+    if len(rms_norms) < len(norms) or not all(map(identical, inputs, (call.input for call in calls))):
         return None
     update = calls[-1].output
-    if update.numel() != before.numel() or not same(before + scale * update.view_as(before), after):
+    if update.numel() != before.numel() or not identical(before + scale * update.view_as(before), after):
         return None
     part = parts.get(calls[1].module)
     function = part.run if part else _on_rows(calls[1].module)

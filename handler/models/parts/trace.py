@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..check import Unsupported
+
 # Operations that only look at a tensor, or move its values around.
 _LAYOUT_OPERATIONS = {
     *("get", "getitem", "size", "dim", "view", "view_as", "reshape", "flatten", "unflatten", "transpose"),
@@ -72,6 +74,8 @@ class Tracer(TorchFunctionMode):
         self, _: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
     ) -> Tensor:
         """Stands in for attention, with each token attending to one key."""
+        if self._stack[-1].attention:
+            raise Unsupported("it attends more than once in a layer")
         with self._paused():
             attended = value[:, :, torch.arange(query.shape[2]) % value.shape[2]]
             output = (
@@ -105,6 +109,14 @@ class Tracer(TorchFunctionMode):
         call, first = self._stack.pop(), result[0] if isinstance(result, tuple) else result
         with self._paused():
             call.result, call.output = result, first.clone() if isinstance(first, Tensor) else None
+            # On several GPUs, accelerate moves a module's input only after `_enter` has seen it.
+            if call.input is not None and call.output is not None:
+                call.input = call.input.to(call.output.device)
+
+
+def identical(found: Tensor, expected: Tensor | None) -> bool:
+    """For the residual stream, in which a few huge activations would hide a whole sublayer from `same`."""
+    return expected is not None and torch.equal(found.flatten().to(expected), expected.flatten())
 
 
 def same(found: Tensor | None, expected: Tensor | None) -> bool:
