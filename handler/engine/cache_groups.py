@@ -23,9 +23,8 @@ def block_digest(sequence: Sequence, index: int) -> bytes:
         )
         digest = hashlib.sha256(digests[-1] if digests else repr(origin).encode())
         digest.update(array("i", sequence.tokens[start:stop]))
-        for span in sequence.embeddings:
-            if span.start < stop and span.stop > start:
-                digest.update(repr((span.start, span.digest)).encode())
+        for span in sequence.images_within(start, stop) if sequence.images else ():
+            digest.update(repr((span.start, span.image.digest)).encode())
         digests.append(digest.digest())
     return digests[index]
 

@@ -37,7 +37,12 @@ class PagedEngine:
         self.runner, self._bank, self._sizes, self._reason = runner, bank, sizes, reason
         self.context_length = sizes.cache.context_length
         self._cache = runner.cache
-        self._scheduler = Scheduler(self._cache, sizes.max_batched_tokens, sizes.cache.max_chunk)
+        self._scheduler = Scheduler(
+            self._cache,
+            sizes.max_batched_tokens,
+            sizes.cache.max_chunk,
+            runner.images.is_ready if runner.images else None,
+        )
         self._rope_scaling = LengthScaling.of(runner.model.model.config.get_text_config())
         self._launched: _Launched | None = None
         self._drafters: dict[Sequence, Drafter] = {}
@@ -98,7 +103,7 @@ class PagedEngine:
             "preemptions_total": self._scheduler.preemptions,
             "draft_tokens_total": self._drafted,
             "accepted_draft_tokens_total": self._accepted,
-        }
+        } | ({"image_tiles_encoded_total": self.runner.images.encoded_tiles} if self.runner.images else {})
 
     @torch.inference_mode()
     def step(self) -> list[tuple[Sequence, list[SampledToken]]]:

@@ -1,7 +1,6 @@
 """The model runner: it owns the cache's tensors, and turns chunks into logits."""
 
 from contextlib import ExitStack
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from ..models.paged_seq2seq import PagedSeq2Seq
 from ..models.parts.context import Route
 from .cache_manager import CacheLayout, CacheManager
 from .cuda_graphs import CudaGraphs
+from .image_encoder import ImageEncoder
 from .sequence import Chunk
 from .sizing import reach_of
 from .step import Step, logit_route, token_route
@@ -22,6 +22,7 @@ class ModelRunner:
     def __init__(self, model: PagedModel, layout: CacheLayout) -> None:
         self.model, self.cache, self.device = model, CacheManager(layout), model.devices[0]
         self.graphs: CudaGraphs | None = None
+        self.images = ImageEncoder(model.vision) if model.vision else None
         size = layout.sequences * layout.table_width
         self._block_tables = {
             device: torch.zeros(len(layout.blocks) * size, dtype=torch.int32, device=device)
@@ -44,17 +45,18 @@ class ModelRunner:
         uids = {adapter.uid for chunk in chunks if (adapter := chunk.sequence.adapter)}
         step = Step.of(chunks, self.cache, model.kernels, lora.slots if uids else {}, model.position_axes)
         rank = max((lora.ranks[uid] for uid in uids), default=0)
-        hooked, embeddings = not uids.isdisjoint(lora.hooked), _embeddings(chunks)
+        hooked = not uids.isdisjoint(lora.hooked)
         with made_current(self.device), ExitStack() as stack:
             self._update_block_tables()
             self._copy_blocks()
             self._encode_sources()
+            images = self.images.for_step(chunks) if self.images else None
             if hooked:
                 routes = (self._hooked(route(chunks)) for route in (token_route, logit_route))
                 stack.enter_context(model.with_hooked_adapters(*routes))
-            if embeddings:
-                stack.enter_context(model.with_embeddings(embeddings))
-            logits = self.graphs.run(step, rank) if self.graphs and not (hooked or embeddings) else None
+            if images:
+                stack.enter_context(images)
+            logits = self.graphs.run(step, rank) if self.graphs and not (hooked or images) else None
             return self.run_eagerly(step, rank) if logits is None else logits
 
     def run_eagerly(self, step: Step, lora_rank: int) -> Tensor:
@@ -88,15 +90,3 @@ class ModelRunner:
             for adapter in dict.fromkeys(each.adapter for each in new):
                 own = [each for each in dict.fromkeys(new) if each.adapter is adapter and each in offsets]
                 self.model.encode([each.source for each in own], [offsets[each] for each in own], adapter)
-
-
-def _embeddings(chunks: list[Chunk]) -> list[tuple[int, Tensor]]:
-    """The input embeddings that fall within the step, each with its first row."""
-    found = []
-    for chunk, row in zip(chunks, accumulate((chunk.rows for chunk in chunks), initial=0), strict=False):
-        computed = chunk.sequence.computed
-        for span in chunk.sequence.embeddings:
-            start, stop = max(span.start, computed), min(span.stop, computed + chunk.count)
-            if start < stop:
-                found.append((row + start - computed, span.values[start - span.start : stop - span.start]))
-    return found

@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from .cache_manager import CacheManager
-from .sequence import Chunk, Sequence, Status
+from .sequence import Chunk, ImageSpan, Sequence, Status
 
 # Each row that scores a prompt token holds a logit for every token of the vocabulary.
 MAX_SCORED_ROWS = 256
@@ -13,10 +14,19 @@ _MAX_SOURCE_TOKENS = 2048
 
 
 class Scheduler:
-    """A step has at most `max_batched_tokens` prefill rows, or `max_prefill_only_tokens` with no decode."""
+    """A step has at most `max_batched_tokens` prefill rows, or `max_prefill_only_tokens` with no decode.
 
-    def __init__(self, cache: CacheManager, max_batched_tokens: int, max_prefill_only_tokens: int) -> None:
-        self._cache = cache
+    The one exception is a bidirectional image, which is computed whole.
+    """
+
+    def __init__(
+        self,
+        cache: CacheManager,
+        max_batched_tokens: int,
+        max_prefill_only_tokens: int,
+        image_is_ready: Callable[[Sequence, ImageSpan], bool] | None = None,
+    ) -> None:
+        self._cache, self._image_is_ready = cache, image_is_ready or (lambda *_: True)
         self._max_batched_tokens, self._max_prefill_only_tokens = max_batched_tokens, max_prefill_only_tokens
         self.waiting: deque[Sequence] = deque()
         # Oldest first.
@@ -101,7 +111,23 @@ class Scheduler:
                 long.append(sequence)
         chunks, scorable = [], MAX_SCORED_ROWS
         for sequence in short + long:
-            if count := min(sequence.uncomputed, budget, scorable if sequence.needs_scores else budget):
+            count = share = min(sequence.uncomputed, budget, scorable if sequence.needs_scores else budget)
+            if count and sequence.images:
+                count = self._fit_to_images(sequence, count)
+            if count:
                 chunks.append(Chunk(sequence, count))
-                budget, scorable = budget - count, scorable - chunks[-1].scored_rows
+                scorable -= chunks[-1].scored_rows
+            # Rows that wait for an image are spent too, so that only a few images are being made at a time.
+            budget = max(0, budget - max(share, count))
         return chunks
+
+    def _fit_to_images(self, sequence: Sequence, count: int) -> int:
+        """A chunk stops before an image that is not ready, and never ends inside a bidirectional one."""
+        start, stop = sequence.computed, sequence.computed + count
+        for span in sequence.images_within(start, stop):
+            is_cut = span.bidirectional and span.stop > stop
+            if (is_cut and span.start > start) or not self._image_is_ready(sequence, span):
+                return max(0, span.start - start)
+            if is_cut:
+                return span.stop - start
+        return count

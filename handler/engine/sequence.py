@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ..adapters.bank import Adapter
+    from ..models.vision import TileInputs
     from .beam_search import BeamSearch
     from .sampling import SampledToken, SamplingParams
 
@@ -20,18 +21,38 @@ class Status(Enum):
     FINISHED = auto()
 
 
-@dataclass(frozen=True)
-class InputEmbeddings:
-    """Rows that stand in for the embeddings of a prompt's tokens from `start` on, as an image's do."""
-
-    start: int
-    values: "Tensor"
-    # The same only for the same values, so that a cached prefix is reused only then.
+class Image(Protocol):
+    # The same only for the same image, so that a cached prefix is reused only then.
     digest: bytes
+
+    def tiles(self) -> "list[TileInputs] | None":
+        """What the vision tower takes, or None while that is being made on another thread."""
+
+    def release(self) -> None:
+        """Free the tiles, until they are asked for again."""
+
+
+@dataclass(eq=False)
+class ImageSpan:
+    """The tokens of a prompt whose embeddings are the features of one tile of an image."""
+
+    # Rising. There may be others between them, such as the ends of an image's rows.
+    positions: list[int]
+    image: Image
+    tile: int
+    is_last_tile: bool
+    # Its tokens also attend to its later ones, so no chunk may end inside it.
+    bidirectional: bool
+    # Held while its tokens are being computed.
+    features: "Tensor | None" = None
+
+    @property
+    def start(self) -> int:
+        return self.positions[0]
 
     @property
     def stop(self) -> int:
-        return self.start + len(self.values)
+        return self.positions[-1] + 1
 
 
 @dataclass(eq=False)
@@ -45,7 +66,7 @@ class Sequence:
     cache_salt: bytes = b""
     # If it is a list, the engine fills it with the score of each prompt token but the first.
     prompt_logprobs: "list[SampledToken] | None" = None
-    embeddings: tuple[InputEmbeddings, ...] = ()
+    images: tuple[ImageSpan, ...] = ()
     # [axis, prompt token], where RoPE's positions are not 0, 1, 2... The answer goes on from the highest.
     position_ids: list[list[int]] | None = None
     # The encoder's input, in an encoder-decoder. `tokens` are then the decoder's.
@@ -69,6 +90,9 @@ class Sequence:
         self.position_shift = (
             max(map(max, self.position_ids)) + 1 - len(self.tokens) if self.position_ids else 0
         )
+
+    def images_within(self, start: int, stop: int) -> list[ImageSpan]:
+        return [span for span in self.images if span.start < stop and span.stop > start]
 
     @property
     def tokens_left(self) -> int:

@@ -70,6 +70,7 @@ def choose_sizes(
             _room(each, workspace_bytes) * on_device.total() // size for each, size in on_device.items()
         )
     on_gpu, (max_batched_tokens, max_chunk) = device.type == "cuda", step_limits(device)
+    max_chunk = max(max_chunk, model.vision.bidirectional_tokens if model.vision else 0)
     layout = _fit_cache(dict(block_bytes), state_bytes, context_length, sequences, max_chunk, cache_bytes)
     if on_gpu:
         layout = replace(

@@ -25,6 +25,8 @@ class Step:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     kv_lengths: list[int] = field(default_factory=list)
+    # Empty unless the step has an image whose tokens attend both ways.
+    image_kv_lengths: list[int] = field(default_factory=list)
     table_offsets: list[int] = field(default_factory=list)
     source_lengths: list[int] = field(default_factory=list)
     rope_lengths: list[int] = field(default_factory=list)
@@ -48,6 +50,7 @@ class Step:
         axes: int,
     ) -> Self:
         step = cls()
+        image_ends: dict[int, int] = {}
         for chunk in chunks:
             sequence, row, rows = chunk.sequence, len(step.tokens), chunk.rows
             start = sequence.computed
@@ -55,6 +58,8 @@ class Step:
             step.tokens += sequence.tokens[start : start + chunk.count] + chunk.draft
             step.positions += positions
             step.kv_lengths += lengths
+            if sequence.images and start < sequence.prompt_length:
+                image_ends |= _image_ends(chunk, row)
             step.table_offsets += [cache.table_offsets[sequence]] * rows
             step.source_lengths += [len(sequence.source)] * rows
             step.rope_lengths += (
@@ -72,6 +77,8 @@ class Step:
                 read_slot, save_slots = cache.states.plan(sequence, rows)
                 step.state_runs += (row, rows, read_slot)
                 step.save_slots += save_slots
+        if image_ends:
+            step.image_kv_lengths = [image_ends.get(*each) for each in enumerate(step.kv_lengths)]
         # Models need not cope with an empty selection, so one row is computed and thrown away.
         step.logit_rows = step.logit_rows or [len(step.tokens) - 1]
         if adapter_slots:
@@ -121,6 +128,9 @@ class Step:
             position_ids=flat[at["position_ids"]].view(len(self.tokens), -1).T,
             rope_lengths=flat[at["rope_lengths"]],
             attention=attention,
+            image_attention=(
+                replace(attention, kv_lengths=flat[at["image_kv_lengths"]]) if self.image_kv_lengths else None
+            ),
             cross_attention=replace(attention, kv_lengths=flat[at["source_lengths"]]),
             states=StateBatch(flat[at["state_runs"]].view(-1, 3), flat[at["save_slots"]]),
             logit_rows=None if len(self.logit_rows) == len(self.tokens) else flat[at["logit_rows"]],
@@ -139,6 +149,17 @@ def token_route(chunks: list[Chunk]) -> Route:
 def logit_route(chunks: list[Chunk]) -> Route:
     route = [(chunk.sequence.adapter, chunk.logit_rows) for chunk in chunks if chunk.logit_rows]
     return route or [(chunks[-1].sequence.adapter, 1)]
+
+
+def _image_ends(chunk: Chunk, first_row: int) -> dict[int, int]:
+    """For each row of the step in which the chunk has a token of a bidirectional image, that image's end."""
+    start = chunk.sequence.computed
+    return {
+        first_row + position - start: span.stop
+        for span in chunk.sequence.images_within(start, start + chunk.count)
+        if span.bidirectional
+        for position in range(max(start, span.start), span.stop)
+    }
 
 
 def _position_ids(chunk: Chunk, axes: int) -> list[int]:

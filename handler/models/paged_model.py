@@ -27,6 +27,7 @@ from .parts.projection import Projections
 from .parts.recurrent import GatedDeltaNet, Recurrent, ShortConv
 from .parts.rope import LengthScaledRope, is_rotary_embedding
 from .parts.trace import Call, Tracer
+from .vision import VisionTower, takes_images
 
 # A prime, so that the rows of a traced tensor are not mistaken for its heads.
 TRACED_TOKENS = 5
@@ -90,6 +91,11 @@ class PagedModel:
         self._link_layers(calls)
         outputs = [call.output for call in calls if call.output is not None]
         self.devices = list(dict.fromkeys([model.device, *(each.device for each in outputs)]))
+        self.vision: VisionTower | None = None
+        if takes_images(model):
+            dtype = kernels.activation_type(model.dtype)
+            self.vision = VisionTower(model, self.language_model(model), bank, dtype)
+            context.bidirectional = set(filter(self.vision.is_bidirectional, self.attention.layers.values()))
         self._installed = ExitStack()
         self._plain_forwards = {module: getattr(module, forward_name(module)) for module in self.parts}
 
@@ -193,17 +199,6 @@ class PagedModel:
             keep(self._bank.route(route))
             head = self.model.get_output_embeddings()
             keep(head.register_forward_pre_hook(lambda *_: keep(self._bank.route(logit_route))))
-            yield
-
-    @contextmanager
-    def with_embeddings(self, spans: list[tuple[int, Tensor]]) -> Iterator[None]:
-        """Put each [rows, width] tensor in place of the token embeddings from its first row on."""
-
-        def overwrite(module: nn.Module, args: Any, embeddings: Tensor) -> None:
-            for row, values in spans:
-                embeddings[0, row : row + len(values)] = values
-
-        with self.model.get_input_embeddings().register_forward_hook(overwrite):
             yield
 
 

@@ -1,9 +1,17 @@
 """Messages and tools, as OpenAI's clients send them."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_serializer,
+    model_validator,
+)
 
 MAX_TOOLS = 512
 
@@ -21,17 +29,38 @@ class _Lenient(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class TextPart(_Lenient):
-    type: Literal["text"]
-    text: str
+class ImageUrl(_Lenient):
+    url: str
+
+
+def _as_object(url: Any) -> Any:
+    return {"url": url} if isinstance(url, str) else url
+
+
+class ContentPart(_Lenient):
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: Annotated[ImageUrl | None, BeforeValidator(_as_object)] = None
+
+    @model_validator(mode="after")
+    def _holds_its_type(self) -> Self:
+        if self.type not in self.model_fields_set:
+            raise ValueError(f"it needs {self.type}")
+        if self.text and self.image_url:
+            raise ValueError("give a text and an image a part each")
+        return self
+
+    @model_serializer
+    def _for_template(self) -> dict[str, str]:
+        return {"type": "image"} if self.image_url else {"type": "text", "text": self.text}
 
 
 def _parts(content: Any) -> Any:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     for part in content if isinstance(content, list) else ():
-        if not isinstance(part, dict) or part.get("type") != "text":
-            raise ValueError("only parts of the type text are supported")
+        if not isinstance(part, dict) or part.get("type") not in ("text", "image_url"):
+            raise ValueError("only parts of the types text and image_url are supported")
     return content
 
 
@@ -53,7 +82,7 @@ class ToolCall(_Lenient):
 
 class Message(_Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], BeforeValidator(_parts)] = []
+    content: Annotated[list[ContentPart], BeforeValidator(_parts)] = []
     name: str | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")

@@ -93,6 +93,20 @@ class TextGenerationOptions(DecodingOptions):
     continue_final_message: bool = False
 
     @property
+    def image_sources(self) -> dict[str, str]:
+        """The URL of each image, by its field."""
+        return {
+            f"messages.{turn}.content.{number}.image_url": part.image_url.url
+            for turn, message in enumerate(self.messages or ())
+            for number, part in enumerate(message.content)
+            if part.image_url
+        }
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.image_sources)
+
+    @property
     def named_tool(self) -> str | None:
         return self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
 

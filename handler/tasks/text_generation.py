@@ -18,6 +18,7 @@ from .adapter_files import adapter_generation_config, adapter_tokenizer
 from .answer import Answer
 from .base import Job, ModelSpec, Task
 from .generation_options import TextGenerationOptions
+from .image_input import adapter_image_prompts, image_prompts
 from .loading import load_tokenizer
 
 
@@ -43,9 +44,10 @@ class TextGeneration(Task):
         self.capacity = spec.settings.max_batch or (256 if spec.device.type == "cuda" else 64)
         defaults = GenerationDefaults(model.generation_config, tokenizer, spec.device, num_beams=1)
         sizes = (model.get_input_embeddings().num_embeddings, model.config.get_text_config().vocab_size)
-        self._promptings: dict[str | None, Prompting] = {None: Prompting(tokenizer, defaults, *sizes)}
         self._bank = AdapterBank(model, loaded.merged)
         self.engine = build_engine(model, self._bank, spec.settings, self.capacity, loaded.quantization)
+        images = image_prompts(model, self.engine, spec)
+        self._promptings: dict[str | None, Prompting] = {None: Prompting(tokenizer, defaults, *sizes, images)}
         self._jobs: dict[Sequence, Job] = {}
         self._answered: dict[Job, Json] = {}
         # A cap on the whole length fits any context, where `max_tokens` might not.
@@ -55,7 +57,12 @@ class TextGeneration(Task):
 
     def describe(self) -> Json:
         chat = any(prompting.tokenizer.chat_template for prompting in self._promptings.values())
-        return {"chat": chat, "context_length": self.engine.context_length, "engine": self.engine.describe()}
+        return {
+            "chat": chat,
+            "image_input": chat and not isinstance(self._promptings[None].images, str),
+            "context_length": self.engine.context_length,
+            "engine": self.engine.describe(),
+        }
 
     def stats(self) -> dict[str, float]:
         counts = {
@@ -68,7 +75,8 @@ class TextGeneration(Task):
         """The work, or the result itself where the model is not needed."""
         prompting = self._promptings[options.adapter]
         defaults, tokenizer = prompting.defaults, prompting.tokenizer
-        prompt = prompting.encode(options, self.engine.context_length)
+        salt = options.salt(self._spec.settings.prefix_caching)
+        prompt = prompting.encode(options, self.engine.context_length, salt)
         tokens = prompt.tokens
         if options.tokenize:
             return {"tokens": tokens}
@@ -100,8 +108,15 @@ class TextGeneration(Task):
             stop_tokens=answer.stop_tokens,
         )
         adapter = None if options.adapter is None else self._bank[options.adapter]
-        salt = options.salt(self._spec.settings.prefix_caching)
-        sequence = Sequence(tokens, max(max_tokens, 1), sampling, adapter, cache_salt=salt)
+        sequence = Sequence(
+            tokens,
+            max(max_tokens, 1),
+            sampling,
+            adapter,
+            cache_salt=salt,
+            images=prompt.images,
+            position_ids=prompt.position_ids,
+        )
         echo = None
         if options.echo:
             echo = options.prompt if isinstance(options.prompt, str) else tokenizer.decode(tokens)
@@ -185,7 +200,8 @@ class TextGeneration(Task):
         config = adapter_generation_config(folder, tokenizer, defaults.config, base.tokenizer)
         if config is not defaults.config:
             defaults = GenerationDefaults(config, tokenizer, self._spec.device, num_beams=1)
-        return Prompting(tokenizer, defaults, base.input_size, base.output_size)
+        images = adapter_image_prompts(folder, base.images, self._spec)
+        return Prompting(tokenizer, defaults, base.input_size, base.output_size, images)
 
 
 def _check_controls(options: TextGenerationOptions, max_tokens: int, vocabulary: int) -> None:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..engine.sampling import Processor
+from ..engine.sequence import ImageSpan
 from ..errors import BadRequest
 from ..messages import Json
 from .answer_grammar import AnswerGrammar
@@ -12,6 +13,7 @@ from .chat_format import ChatFormat
 from .chat_template import ChatTemplate
 from .generation_defaults import GenerationDefaults
 from .grammar import SchemaCompiler
+from .image_prompts import NO_TOWER, ImagePrompts
 from .response_parser import AnswerParser
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ class Prompt(NamedTuple):
     tokens: list[int]
     # Empty for a prompt that came as tokens.
     text: str = ""
+    images: tuple[ImageSpan, ...] = ()
+    position_ids: list[list[int]] | None = None
 
 
 @dataclass
@@ -34,6 +38,8 @@ class Prompting:
     # The rows of the embedding and of the head.
     input_size: int
     output_size: int
+    # Or the reason why the model takes no images.
+    images: ImagePrompts | str = NO_TOWER
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -59,7 +65,10 @@ class Prompting:
         added = self.format.added_tokens.items()
         return {text: token for text, token in added if text.strip() and self.schemas.is_special(token)}
 
-    def encode(self, options: "TextGenerationOptions", context_length: int) -> Prompt:
+    def encode(self, options: "TextGenerationOptions", context_length: int, salt: bytes = b"") -> Prompt:
+        sources = options.image_sources
+        if sources and isinstance(self.images, str):
+            raise BadRequest(f"this model takes no images: {self.images}", next(iter(sources)))
         field = "messages" if options.messages else "prompt"
         limit = f"the context is {context_length} tokens, with at least one for the answer"
         if options.tokenize:
@@ -78,7 +87,13 @@ class Prompting:
                         f"it has {count} tokens in its first {size} characters, but {limit}", field
                     )
                 size *= 2
-            prompt = Prompt(self._tokenize(text, options), text)
+            if sources and isinstance(self.images, ImagePrompts):
+                self._refuse_control_tokens(text, options)
+                text, images = self.images.expand(text, sources, salt, context_length)
+                tokens = self._tokenize(text, options)
+                prompt = Prompt(tokens, text, *self.images.place(tokens, images))
+            else:
+                prompt = Prompt(self._tokenize(text, options), text)
         if not (prompt.tokens or options.tokenize):
             raise BadRequest("it is empty", field)
         if len(prompt.tokens) >= context_length:
@@ -88,12 +103,29 @@ class Prompting:
         return prompt
 
     def _tokenize(self, text: str, options: "TextGenerationOptions") -> list[int]:
-        if options.messages and getattr(self.tokenizer, "sanitize_control_tokens", False):
-            # Such a tokenizer keeps markers in the users' own text as text, which takes the template's help.
+        if options.messages and self._sanitizes and not options.has_media:
             return list(self._render(options, tokenize=True))
-        # A chat template writes its own BOS token.
-        special = not options.messages if options.add_special_tokens is None else options.add_special_tokens
+        special = options.add_special_tokens
+        if special is None:
+            special = not options.messages or self._processor_adds_special_tokens(text)
         return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+    def _processor_adds_special_tokens(self, text: str) -> bool:
+        """A tokenizer leaves the BOS token to the chat template. A processor adds it where that has none."""
+        bos = self.tokenizer.bos_token
+        return isinstance(self.images, ImagePrompts) and not (bos and text.startswith(bos))
+
+    @property
+    def _sanitizes(self) -> bool:
+        """Such a tokenizer keeps markers in the users' own text as text, which takes the template's help."""
+        return bool(getattr(self.tokenizer, "sanitize_control_tokens", False))
+
+    def _refuse_control_tokens(self, text: str, options: "TextGenerationOptions") -> None:
+        """A prompt with images is tokenized as text, in which the users' markers would count."""
+        if self._sanitizes and list(self._render(options, tokenize=True)) != self.tokenizer.encode(
+            text, add_special_tokens=False
+        ):
+            raise BadRequest("beside an image, their text cannot hold the model's control tokens", "messages")
 
     def _render(self, options: "TextGenerationOptions", tokenize: bool = False) -> Any:
         variables: Json = {}

@@ -78,9 +78,7 @@ class FusedAttention(Part):
         return self._output(attended.mul_(gates) if self._gated else attended)
 
     def attend(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
-        return self.context.kernels.attention(
-            qkv, layer, self.context.steps[layer.device].attention, self._rope
-        )
+        return self.context.kernels.attention(qkv, layer, self.context.batch_of(layer), self._rope)
 
 
 def _split_gates(qkv: Tensor, layer: AttentionLayer) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...adapters.bank import Adapter
-from ...kernels.interface import AttentionBatch, KernelBackend
+from ...kernels.interface import AttentionBatch, AttentionLayer, KernelBackend
 from ...kernels.recurrent import StateBatch
 
 # Runs of consecutive rows, each with its adapter.
@@ -24,6 +24,8 @@ class StepTensors:
     # [row]: the length for which a RoPE that depends on one is scaled.
     rope_lengths: Tensor
     attention: AttentionBatch
+    # The same rows, with those of an image attending to all of it. None where that makes no difference.
+    image_attention: AttentionBatch | None
     # The same rows, each attending to all of its sequence's source.
     cross_attention: AttentionBatch
     states: StateBatch
@@ -40,6 +42,8 @@ class ForwardContext:
 
     kernels: KernelBackend
     steps: dict[torch.device, StepTensors] = field(default_factory=dict)
+    # The layers in which the tokens of an image attend to one another both ways.
+    bidirectional: set[AttentionLayer] = field(default_factory=set)
     # The highest rank among the step's LoRAs, or 0 if it has none.
     lora_rank: int = 0
     # The modules that the step's adapters change through hooks, and whose rows those are.
@@ -56,6 +60,12 @@ class ForwardContext:
     def begin(self, steps: dict[torch.device, StepTensors], lora_rank: int) -> None:
         self.steps, self.lora_rank, self.narrowed, self.handover = steps, lora_rank, False, None
         self.rope_outputs, self.cos_sin = [], {}
+
+    def batch_of(self, layer: AttentionLayer) -> AttentionBatch:
+        step = self.steps[layer.device]
+        return (
+            step.image_attention if step.image_attention and layer in self.bidirectional else step.attention
+        )
 
     def narrow(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Keep only the logit rows of these, unless that has been done."""

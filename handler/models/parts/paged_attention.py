@@ -80,7 +80,7 @@ class PagedAttention:
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         layer = self.layers[module]
-        batch = self._context.steps[layer.device].attention
+        batch = self._context.batch_of(layer)
         if module in self.tempered:
             stretches = ((batch.positions + 1) / module.floor_scale).floor()
             query = (query * (stretches.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
