@@ -36,6 +36,7 @@ class LoadOptions(TypedDict, total=False):
     kv_cache_size: int | str
     speculation: bool
     prefix_caching: bool
+    media_prefixes: str
     hf_token: str
     cache_dir: Location
 

@@ -84,3 +84,17 @@ class Loopback:
         self.stopped = True
         self._server.shutdown()
         self._server.server_close()
+
+
+class Site(Loopback):
+    """Answers each route in `pages` with its status, body and headers."""
+
+    def __init__(self):
+        self.pages, self.asked = {}, []
+
+    def redirect(self, patch):
+        patch.setenv("no_proxy", "127.0.0.1")
+
+    def answer(self, exchange):
+        self.asked.append(exchange.route)
+        exchange.reply(*self.pages.get(exchange.route, (404,)))

@@ -40,7 +40,7 @@ def free_port():
 def parse_events(lines):
     """The server-sent events in some lines of bytes: JSON, and the string "[DONE]"."""
     for line in lines:
-        if line:
+        if line and not line.startswith(b"event: "):
             assert line.startswith(b"data: "), line
             yield "[DONE]" if line == b"data: [DONE]" else json.loads(line[6:])
 

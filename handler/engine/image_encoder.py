@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ..adapters.bank import Adapter
+from ..errors import ModelError
+from ..failures import explain
 from ..models.vision import VisionTower
 from .sequence import Chunk, ImageSpan, Sequence
 
@@ -29,52 +31,57 @@ class ImageEncoder:
 
     def is_ready(self, sequence: Sequence, span: ImageSpan) -> bool:
         """Whether the next step could have the span's features. If not, its pixels are being made."""
-        if span.features is None and (key := _key(sequence, span)) in self._cache:
+        if span.features is None and (key := _key(span, sequence.adapter)) in self._cache:
             self._cache.move_to_end(key)
             span.features = self._cache[key]
         return span.features is not None or span.image.tiles() is not None
 
-    def for_step(self, chunks: list[Chunk]) -> AbstractContextManager[None] | None:
-        """Encode what the chunks lack. If they reach an image, run the model inside the context."""
-        reached, row = [], 0
+    def encode(self, chunks: list[Chunk]) -> None:
+        """Get the features that the chunks lack. If the tower fails, their sequences get a `failure`."""
+        lacking: dict[Adapter | None, list[tuple[Sequence, ImageSpan]]] = defaultdict(list)
         for chunk in chunks:
-            sequence = chunk.sequence
-            if sequence.images and sequence.computed < sequence.prompt_length:
-                start, stop = sequence.computed, sequence.computed + chunk.count
-                reached += [
-                    (sequence, span, row - start, stop) for span in sequence.images_within(start, stop)
-                ]
-            row += chunk.rows
-        if not reached:
-            return None
-        self._encode([(sequence, span) for sequence, span, _, _ in reached if span.features is None])
-        rows, features = [], []
-        for sequence, span, offset, stop in reached:
-            assert span.features is not None
-            own = slice(bisect_left(span.positions, sequence.computed), bisect_left(span.positions, stop))
-            rows += [position + offset for position in span.positions[own]]
-            features.append(span.features[:, own])
-            if stop >= span.stop:
-                span.features = None
-            if span.is_last_tile:
-                span.image.release()
-        return self._tower.with_features(rows, torch.cat(features, 1))
+            for span in chunk.images:
+                if span.features is None:
+                    lacking[chunk.sequence.adapter].append((chunk.sequence, span))
+        for adapter, wanted in lacking.items():
+            try:
+                self._encode([span for _, span in wanted], adapter)
+            except Exception as error:
+                failure = explain(error, "encoding an image")
+                for sequence, _ in wanted:
+                    sequence.failure = failure
 
-    def _encode(self, lacking: list[tuple[Sequence, ImageSpan]]) -> None:
-        by_adapter: dict[Adapter | None, dict[_Key, list[ImageSpan]]] = defaultdict(dict)
-        for sequence, span in lacking:
-            by_adapter[sequence.adapter].setdefault(_key(sequence, span), []).append(span)
-        for adapter, wanted in by_adapter.items():
-            tiles = [(span.image.tiles() or [])[span.tile] for span, *_ in wanted.values()]
-            self.encoded_tiles += len(tiles)
-            for (key, spans), features in zip(
-                wanted.items(), self._tower.encode(tiles, adapter), strict=True
-            ):
-                if features.shape[1] != len(spans[0].positions):
-                    raise RuntimeError("the processor and the vision tower disagree on an image's tokens")
-                for span in spans:
-                    span.features = features
-                self._remember(key, features)
+    def _encode(self, spans: list[ImageSpan], adapter: Adapter | None) -> None:
+        distinct = {_key(span, adapter): span for span in spans}
+        tiles = [(span.image.tiles() or [])[span.tile] for span in distinct.values()]
+        encoded = dict(zip(distinct, self._tower.encode(tiles, adapter), strict=True))
+        self.encoded_tiles += len(tiles)
+        for span in spans:
+            span.features = encoded[_key(span, adapter)]
+            if span.features.shape[1] != len(span.positions):
+                raise ModelError(
+                    f"the processor gives an image {len(span.positions)} tokens, and the vision tower "
+                    f"{span.features.shape[1]}. The processor's config is not this model's"
+                )
+        for key, features in encoded.items():
+            self._remember(key, features)
+
+    def for_step(self, chunks: list[Chunk]) -> AbstractContextManager[None] | None:
+        """If the encoded chunks reach an image, the context in which to run the model."""
+        rows, features, first_row = [], [], 0
+        for chunk in chunks:
+            start, stop = chunk.sequence.computed, chunk.sequence.computed + chunk.count
+            for span in chunk.images:
+                assert span.features is not None
+                own = slice(bisect_left(span.positions, start), bisect_left(span.positions, stop))
+                rows += [first_row + position - start for position in span.positions[own]]
+                features.append(span.features[:, own])
+                if stop >= span.stop:
+                    span.features = None
+                if span.is_last_tile:
+                    span.image.release()
+            first_row += chunk.rows
+        return self._tower.with_features(rows, torch.cat(features, 1)) if rows else None
 
     def _remember(self, key: _Key, features: Tensor) -> None:
         self._cache[key] = features
@@ -83,5 +90,5 @@ class ImageEncoder:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
 
 
-def _key(sequence: Sequence, span: ImageSpan) -> _Key:
-    return span.image.digest, span.tile, sequence.adapter.uid if sequence.adapter else None
+def _key(span: ImageSpan, adapter: Adapter | None) -> _Key:
+    return span.image.digest, span.tile, adapter.uid if adapter else None

@@ -45,6 +45,7 @@ class PagedEngine:
         )
         self._rope_scaling = LengthScaling.of(runner.model.model.config.get_text_config())
         self._launched: _Launched | None = None
+        self._failed: list[Sequence] = []
         self._drafters: dict[Sequence, Drafter] = {}
         # The sequence that was added is its search's first beam.
         self._beams: dict[BeamSearch, list[Sequence]] = {}
@@ -112,10 +113,18 @@ class PagedEngine:
         advanced = self._collect(launched) if launched else []
         if self._sizes.overlap_scheduling:
             self._launched = self._launch()
+        while self._failed:
+            advanced.append((self._failed.pop(), []))
         return advanced
 
     def _launch(self) -> _Launched | None:
         chunks = self._scheduler.schedule()
+        if self.runner.images:
+            self.runner.images.encode(chunks)
+            self._failed += [chunk.sequence for chunk in chunks if chunk.sequence.failure]
+            chunks = [chunk for chunk in chunks if not chunk.sequence.failure]
+            for sequence in self._failed:
+                self.remove(sequence)
         if not chunks:
             return None
         self._add_drafts(chunks)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Protocol
 
+from ..errors import MarulaError
 from ..messages import Json
 
 if TYPE_CHECKING:
@@ -75,6 +76,8 @@ class Sequence:
     beam_search: "BeamSearch | None" = None
     prompt_length: int = field(init=False)
     status: Status = Status.WAITING
+    # Why the engine has dropped it, if a step gives it back with no tokens.
+    failure: MarulaError | None = None
     # The first `computed` tokens are in the cache.
     computed: int = 0
     # When it was first scheduled, by time.monotonic(), and how much of its prompt was found cached.
@@ -122,6 +125,13 @@ class Chunk:
     def __post_init__(self) -> None:
         self.samples = self.count == self.sequence.uncomputed
         self.scored_rows = self.count - self.samples if self.sequence.needs_scores else 0
+
+    @property
+    def images(self) -> list[ImageSpan]:
+        sequence = self.sequence
+        if not sequence.images or sequence.computed >= sequence.prompt_length:
+            return []
+        return sequence.images_within(sequence.computed, sequence.computed + self.count)
 
     @property
     def rows(self) -> int:

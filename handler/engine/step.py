@@ -58,7 +58,7 @@ class Step:
             step.tokens += sequence.tokens[start : start + chunk.count] + chunk.draft
             step.positions += positions
             step.kv_lengths += lengths
-            if sequence.images and start < sequence.prompt_length:
+            if sequence.images:
                 image_ends |= _image_ends(chunk, row)
             step.table_offsets += [cache.table_offsets[sequence]] * rows
             step.source_lengths += [len(sequence.source)] * rows
@@ -156,7 +156,7 @@ def _image_ends(chunk: Chunk, first_row: int) -> dict[int, int]:
     start = chunk.sequence.computed
     return {
         first_row + position - start: span.stop
-        for span in chunk.sequence.images_within(start, start + chunk.count)
+        for span in chunk.images
         if span.bidirectional
         for position in range(max(start, span.start), span.stop)
     }

@@ -19,6 +19,7 @@ from ..descriptions import TEXT_GENERATION, describe
 from ..errors import ModelError, UsageError
 from ..models.files import explained, load_config
 from ..models.loading import load_for
+from ..models.processors import has_processor, load_image_processor, save_image_processor
 from ..models.servable import check_adapter_task, refuse_foreign_head
 from ..quantization.base import stored_config
 from ..settings import DEFAULT_ADAPTER, Settings
@@ -205,6 +206,9 @@ class _Export:
         self.tokenizer.save_pretrained(folder)
         for path in self.copied:
             shutil.copyfile(path, folder / path.name)
+        if self.adapter and has_processor(self.adapter):
+            trust = self.spec.settings.trust_remote_code
+            save_image_processor(load_image_processor(self.adapter, trust_remote_code=trust), folder)
         # safetensors leaves its files readable by their owner alone, and a container runs as another user.
         for path in folder.glob("*.safetensors"):
             shutil.copymode(folder / CONFIG, path)

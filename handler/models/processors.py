@@ -1,6 +1,7 @@
 """transformers' processor of a multimodal model, for images alone, and with no need of torchvision."""
 
 import importlib
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,18 @@ def load_processor(folder: Path, model_type: str, **options: Any) -> Any:
     # Those for video and sound. For a part that is None, transformers would load one.
     unused = dict.fromkeys(set(kind.get_attributes()) - {"tokenizer", "image_processor"}, False)
     return kind.from_pretrained(folder, **unused | options)
+
+
+def load_image_processor(folder: Path, **options: Any) -> Any:
+    return transformers.AutoImageProcessor.from_pretrained(folder, **options)
+
+
+def save_image_processor(image_processor: Any, folder: Path) -> None:
+    """In place of the folder's own. Where processor_config.json has one, transformers reads that."""
+    image_processor.save_pretrained(folder)
+    if "image_processor" in (config := read_config(folder / _FILES[0])):
+        config["image_processor"] = read_config(folder / _FILES[1])
+        (folder / _FILES[0]).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def processor_class(name: str) -> Any:

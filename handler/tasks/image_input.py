@@ -1,6 +1,8 @@
 """Setting a model, or an adapter, up to take images in a chat."""
 
+import copy
 import logging
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from ..engine.paged_engine import PagedEngine
 from ..engine.sequence import Engine
 from ..errors import ModelError
 from ..models.files import explained
-from ..models.processors import has_processor, load_processor
+from ..models.processors import has_processor, load_image_processor, load_processor
 from ..text.image_prompts import NO_TOWER, ImagePrompts
 from ..text.image_store import ImageStore
 from .base import ModelSpec
@@ -29,7 +31,10 @@ def image_prompts(model: Any, engine: Engine, spec: ModelSpec) -> ImagePrompts |
         reason = "its folder holds no image processor; add one with processor.save_pretrained(folder)"
     else:
         try:
-            processor = _processor_in(spec.folder, tower.model_type, spec)
+            with _explained(spec.folder):
+                processor = load_processor(
+                    spec.folder, tower.model_type, trust_remote_code=spec.settings.trust_remote_code
+                )
             return ImagePrompts(processor, tower, spec.settings.media_reader(), ImageStore())
         except ModelError as error:
             reason = str(error)
@@ -38,13 +43,16 @@ def image_prompts(model: Any, engine: Engine, spec: ModelSpec) -> ImagePrompts |
 
 
 def adapter_image_prompts(folder: Path, base: ImagePrompts | str, spec: ModelSpec) -> ImagePrompts | str:
-    """An adapter that was saved with a processor was trained on that one's sizes."""
+    """An adapter that was saved with an image processor was trained on that one's sizes."""
     if isinstance(base, str) or not has_processor(folder):
         return base
-    processor = _processor_in(folder, base.tower.model_type, spec, tokenizer=base.processor.tokenizer)
+    processor = copy.copy(base.processor)
+    with _explained(folder):
+        processor.image_processor = load_image_processor(
+            folder, trust_remote_code=spec.settings.trust_remote_code
+        )
     return replace(base, processor=processor)
 
 
-def _processor_in(folder: Path, model_type: str, spec: ModelSpec, **parts: Any) -> Any:
-    with explained(f"the processor in {folder}", folder.glob("*processor_config.json")):
-        return load_processor(folder, model_type, trust_remote_code=spec.settings.trust_remote_code, **parts)
+def _explained(folder: Path) -> AbstractContextManager[None]:
+    return explained(f"the processor in {folder}", folder.glob("*processor_config.json"))

@@ -161,6 +161,10 @@ class TextGeneration(Task):
         events = []
         for sequence, choices in self.engine.step():
             job = self._jobs[sequence]
+            if sequence.failure:
+                events.append(job.event(error=sequence.failure))
+                self.remove(job)
+                continue
             if job.first_output_at is None:
                 job.started_at, job.first_output_at = sequence.started_at or job.started_at, time.monotonic()
             work: _Work = job.work

@@ -12,6 +12,7 @@ from tests import tiny, tiny_classifiers, tiny_diffusion, tiny_seq2seq
 from tests.archive.support import altered, entries, having, leaves_a_mark, pack, stub_model
 from tests.folders import marula
 from tests.quantization.checkpoints import changed_copy
+from tests.tiny_multimodal import seeing_model
 
 QUANTIZED = Path(__file__).parents[1] / "quantization" / "fixtures"
 LORA = "adapters/default/adapter_model.safetensors"
@@ -266,3 +267,15 @@ def test_an_unpacked_archive_is_hashed_in_place(tmp_path, verify, name):
     code, checks = verify(folder)
     assert code == 1
     assert name in checks["hashes"]["detail"]
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "llava"])
+def test_an_image_shows_another_processor(model_type, tmp_path, verify):
+    source = seeing_model(tmp_path / "source", model_type)
+    mar = pack(tmp_path, source, "--precision", "fp32")
+    code, checks = verify(mar)
+    assert (code, checks["answers of base"]["figures"]["prompts"]) == (0, 7)
+    config = json.loads((source / "processor_config.json").read_text())
+    config["image_processor"]["image_mean"] = [0.0] * 3
+    (source / "processor_config.json").write_text(json.dumps(config))
+    assert having(verify(mar, "--against", source)[1], "failed") == {"answers of base"}

@@ -1,11 +1,14 @@
 """Images in chat, through the runtime, against transformers' processors and models, and PEFT."""
 
+import base64
 import functools
+import io
 import json
 import shutil
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForImageTextToText, ProcessorMixin
 from transformers.image_utils import load_image
 
@@ -13,9 +16,11 @@ from marula.engine import image_encoder, sizing
 from marula.errors import BadRequest, Overloaded
 from marula.messages import Request, without_lazy
 from marula.models.processors import load_processor
+from marula.storage import Fetcher
 from marula.text import image_store
 from tests import tiny
 from tests.engine.support import path_of, runtime_for
+from tests.folders import marula
 from tests.tiny_multimodal import SEEING_TYPES, chat, image_text_model, picture, seeing_model
 
 CAT, DOG, TALL = picture(0), picture(1), picture(2, 24, 64)
@@ -139,6 +144,8 @@ def test_an_adapters_own_processor_is_used(folder_of, tmp_path):
     whole, small = (ask(runtime, CHATS[1:2], adapter=name) for name in ("base", "small"))
     assert small[0]["prompt_tokens"] < whole[0]["prompt_tokens"]
     Reference(base, adapter, adapter).check(CHATS[1:2], small)
+    assert marula("export", base, "--adapter", adapter, "--merge", "-o", tmp_path / "merged") == 0
+    Reference(tmp_path / "merged").check(CHATS[1:2], small)
 
 
 @pytest.mark.parametrize("model_type", ["gemma4", "mistral3", "qwen2_5_vl"])
@@ -185,6 +192,19 @@ def test_open_requests_hold_bounded_memory(qwen, monkeypatch):
     assert store.pixels.used == store.files.used == 0
 
 
+def test_a_tower_that_fails_spares_the_other_requests(folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("llava"), tmp_path / "unfit")
+    config = json.loads((folder / "processor_config.json").read_text())
+    (folder / "processor_config.json").write_text(json.dumps(config | {"patch_size": 8}))
+    runtime, events = runtime_for(folder), {}
+    for name, messages in zip(("text", "image"), CHATS, strict=False):
+        runtime.submit(Request(name, [{"messages": messages} | OPTIONS], False))
+    while runtime.busy:
+        events |= {event.request_id: event for event in runtime.step()}
+    assert "9 tokens, and the vision tower 36" in str(events["image"].error)
+    assert (events["text"].result["completion_tokens"], runtime.stats()["kv_blocks_used"]) == (5, 0)
+
+
 @pytest.mark.parametrize(
     ("messages", "reason"),
     [
@@ -209,3 +229,20 @@ def test_a_model_that_takes_no_images_says_why(model_type, reason, tiny_llama, t
     assert not runtime.describe()["image_input"]
     with pytest.raises(BadRequest, match=f"takes no images: .*{reason}"):
         ask(runtime, CHATS[1:2])
+
+
+@pytest.mark.hub
+def test_smolvlm_is_as_transformers(tmp_path):
+    source = Fetcher().model("HuggingFaceTB/SmolVLM-256M-Instruct")
+    for path in source.iterdir():
+        if path.name != "preprocessor_config.json":
+            (tmp_path / path.name).symlink_to(path)
+    # One tile for an image, where the model's own 17 would take a CPU minutes.
+    config = json.loads((source / "preprocessor_config.json").read_text()) | {"size": {"longest_edge": 512}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    Image.new("RGB", (64, 48), "red").save(file := io.BytesIO(), "PNG")
+    red = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    chats = [CHATS[0], chat(red, "What colour is this?"), chat(red, CAT, "Which is brighter?")]
+    results = ask(runtime_for(tmp_path), chats)
+    Reference(tmp_path).check(chats, results)
+    assert "red" in results[1]["text"].lower()

@@ -241,7 +241,7 @@ def test_what_asks_for_nothing_is_accepted(client, tiny_llama):
         ),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "word " * 600}]}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages.0.content"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]},
             "messages.0.tool_calls.0.function",

@@ -11,19 +11,7 @@ from marula.errors import BadRequest, UsageError
 from marula.settings import load_settings
 from marula.storage import media
 from marula.storage.media import MediaReader
-from tests.loopback import Loopback
-
-
-class Site(Loopback):
-    def __init__(self):
-        self.pages, self.asked = {}, []
-
-    def redirect(self, patch):
-        patch.setenv("no_proxy", "127.0.0.1")
-
-    def answer(self, exchange):
-        self.asked.append(exchange.route)
-        exchange.reply(*self.pages.get(exchange.route, (404,)))
+from tests.loopback import Site
 
 
 @pytest.fixture

@@ -12,8 +12,14 @@ from transformers import LogitsProcessorList
 
 from ...descriptions import SEQ2SEQ, TEXT_GENERATION
 from ...messages import Json
+from ...models.classes import model_class
+from ...models.processors import has_processor
+from ...models.vision import MODEL_TYPES
+from ...storage import FolderSource
+from ...weights.formats import stored_tensor_names
 from .base import Comparison
 from .generation import Predict, generation_defaults, probe_sampling, probe_stop_tokens
+from .image_chat import model_inputs, sample_chat, source_processor, without_images
 from .plain import SAMPLE_TEXTS, TransformersReference
 
 _TOKENS = 16
@@ -124,8 +130,23 @@ class TextGenerationReference(_TextReference):
     description = TEXT_GENERATION
     fields = ("prompt", "messages", "max_tokens")
 
+    @cached_property
+    def _processor(self) -> Any:
+        """None unless the source takes images."""
+        folder, config = self.spec.folder, self.files.config
+        if config.model_type not in MODEL_TYPES or not has_processor(folder):
+            return None
+        kind = model_class(self.description, config, stored_tensor_names(FolderSource(folder)))
+        if kind.__name__ != self.description.image_text_class or self.served["engine"]["path"] != "paged":
+            return None
+        return source_processor(self.spec, self.adapter, self.files)
+
     def samples(self) -> list[Json]:
         chats: list[Json] = [{"messages": chat} for chat in _CHATS.values() if self.files.render(chat)]
+        if self._processor:
+            chat = sample_chat()
+            if self._processor.image_token in (self.files.render(without_images(chat)[0]) or ""):
+                chats.append({"messages": chat})
         return [*({"prompt": text} for text in SAMPLE_TEXTS), *chats]
 
     def conventions(self) -> Json:
@@ -139,14 +160,18 @@ class TextGenerationReference(_TextReference):
     def encode(self, instance: Json) -> tuple[list[int], Json]:
         if "messages" not in instance:
             return self.tokenizer(instance["prompt"])["input_ids"], {}
-        files = self.files
-        if (text := files.render(instance["messages"])) is None:
+        files, (messages, urls) = self.files, without_images(instance["messages"])
+        if (text := files.render(messages)) is None:
             raise ValueError("its chat template refuses these messages")
         stops: Json = {"eos_token_id": files.chat_stop_tokens or None}
         if files.turn_end and files.turn_end not in self.tokenizer.get_added_vocab():
             listed = files.generation_config.stop_strings or []
             stops["stop_strings"] = [files.turn_end, *([listed] if isinstance(listed, str) else listed)]
-        return self.tokenizer.encode(text, add_special_tokens=False), stops
+        if not self._processor:
+            return self.tokenizer.encode(text, add_special_tokens=False), stops
+        inputs = model_inputs(self._processor, text, urls).to(self.model.device, self.spec.dtype)
+        rest = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
+        return inputs["input_ids"][0].tolist(), stops | rest
 
     def probe(self, predict: Predict) -> str | None:
         if (fault := super().probe(predict)) or "logit_bias" not in self.served["options"]:
