@@ -93,8 +93,7 @@ class PagedModel:
         self.devices = list(dict.fromkeys([model.device, *(each.device for each in outputs)]))
         self.vision: VisionTower | None = None
         if takes_images(model):
-            dtype = kernels.activation_type(model.dtype)
-            self.vision = VisionTower(model, self.language_model(model), bank, dtype)
+            self.vision = VisionTower(model, self.language_model(model), bank, kernels)
             context.bidirectional = set(filter(self.vision.is_bidirectional, self.attention.layers.values()))
         self._installed = ExitStack()
         self._plain_forwards = {module: getattr(module, forward_name(module)) for module in self.parts}

@@ -3,14 +3,17 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..adapters.bank import Adapter, AdapterBank
-from ..kernels.interface import AttentionLayer
+from ..kernels import portable
+from ..kernels.interface import AttentionLayer, KernelBackend
+from .tower_kernels import TowerKernels
 
 # What the tower takes for one tile: an image, or a part of one that it encodes alone.
 TileInputs = dict[str, Tensor]
@@ -31,9 +34,13 @@ def takes_images(model: Any) -> bool:
 
 
 class VisionTower:
-    def __init__(self, model: Any, language_model: nn.Module, bank: AdapterBank, dtype: torch.dtype) -> None:
-        """`dtype` is that of the activations."""
-        self._model, self._language_model, self._bank, self._dtype = model, language_model, bank, dtype
+    def __init__(
+        self, model: Any, language_model: nn.Module, bank: AdapterBank, kernels: KernelBackend
+    ) -> None:
+        self._model, self._language_model, self._bank = model, language_model, bank
+        self._dtype = kernels.activation_type(model.dtype)
+        on_numba = model.device.type == "cpu" and kernels is not portable
+        self._quicker = partial(TowerKernels, kernels, model.dtype) if on_numba else nullcontext
         config = model.config
         self.model_type, self.image_token = config.model_type, config.image_token_id
         self.input_names = set(inspect.signature(model.base_model.get_image_features).parameters)
@@ -61,7 +68,7 @@ class VisionTower:
     def encode(self, tiles: list[TileInputs], adapter: Adapter | None) -> list[Tensor]:
         """Each tile's [level, token, width]. Level 0 is its embeddings, and the rest are DeepStack's."""
         features: dict[int, Tensor] = {}
-        with self._bank.route([(adapter, 1)]):
+        with self._bank.route([(adapter, 1)]), self._quicker():
             for batch in self._batches(tiles):
                 inputs = {name: self._joined([tiles[index][name] for index in batch]) for name in tiles[0]}
                 output = self._model.base_model.get_image_features(**inputs, return_dict=True)

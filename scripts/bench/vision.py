@@ -49,7 +49,7 @@ def write_small_model(folder: Path) -> Path:
     config, processor = AutoConfig.from_pretrained(SHAPE), AutoProcessor.from_pretrained(SHAPE)
     for part in (config.text_config, config.vision_config):
         part.num_hidden_layers = round(part.num_hidden_layers / 4)
-    processor.image_processor.do_image_splitting = False
+    processor.image_processor.size = processor.image_processor.max_image_size
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
