@@ -14,7 +14,7 @@ from ..settings import BASE_MODEL
 from ..tasks.base import ModelSpec
 from .references.base import Reference
 from .report import Check
-from .trial import Trial
+from .trial import TrialServer
 
 # By how much the drift must grow without the adapter to prove it applied, or shrink to prove it lost.
 _APPLIED_FACTOR, _LOST_FACTOR = 1.25, 2
@@ -40,7 +40,7 @@ class Asked:
     predictions: list[Json]
 
 
-def ask(trial: Trial, name: str, source: Files, packed: Files, given: list[Json]) -> Asked | Check:
+def ask(trial: TrialServer, name: str, source: Files, packed: Files, given: list[Json]) -> Asked | Check:
     subject, kind = f"answers of {name}", reference_class(trial.served["task"])
     reference: Reference = kind(source.spec, source.adapter, trial.served)
 

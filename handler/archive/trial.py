@@ -17,7 +17,7 @@ from .read import archive_settings
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialServer:
     served: Json
     predict: Callable[[list[Json]], list[Json]]
 
@@ -60,14 +60,16 @@ def stage(folder: Path, manifest: Manifest, target: Path, trusted: bool) -> None
 
 
 @contextmanager
-def on_torchserve(staged: Path, environ: dict[str, str]) -> Iterator[Trial]:
+def on_torchserve(staged: Path, environ: dict[str, str]) -> Iterator[TrialServer]:
     with TorchServe(staged, environ) as server:
-        yield Trial(server.wait_until_ready(), lambda instances: server.predict({"instances": instances}))
+        yield TrialServer(
+            server.wait_until_ready(), lambda instances: server.predict({"instances": instances})
+        )
 
 
 @contextmanager
-def in_process(staged: Path, environ: dict[str, str]) -> Iterator[Trial]:
+def in_process(staged: Path, environ: dict[str, str]) -> Iterator[TrialServer]:
     from ..runtime import Runtime
 
     with closing(Runtime(load_settings(archive=archive_settings(staged), environ=environ))) as runtime:
-        yield Trial(runtime.describe(), runtime.predict)
+        yield TrialServer(runtime.describe(), runtime.predict)

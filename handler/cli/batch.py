@@ -12,7 +12,7 @@ from ..messages import Json
 from . import cloud, options
 
 if TYPE_CHECKING:
-    from ..offline.batch import Backend, BatchReport
+    from ..offline.batch import BatchReport, Host
     from ..offline.instances import Reading
     from ..storage import Fetcher
     from ..vertex.plan import Plan
@@ -58,7 +58,7 @@ def command(
     reading = Reading(options.parameters_of(option), prompt_column, chat)
     flags: Json = {"model": model, "task": task, "precision": precision, "quantization": quantization}
     flags |= {"trust_remote_code": trust_remote_code, "hooks": hooks} | options.adapter_flags(adapter)
-    backend: Backend
+    backend: Host
     if project or region:
         from ..vertex.bundle import origins_of, read_bundle
         from ..vertex.client import EndpointName

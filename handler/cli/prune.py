@@ -9,7 +9,7 @@ import typer
 
 from ..storage.progress import format_size
 from ..upkeep.checkpoints import survey
-from ..upkeep.prune import Step, apply, plan
+from ..upkeep.prune import PruneStep, apply, plan
 from .options import AsJson, DryRun, Yes
 from .plans import ask, print_rows
 
@@ -49,12 +49,12 @@ def command(
     typer.echo(f"Freed {format_size(trash + sum(step.freed for step in done))}.", err=as_json)
 
 
-def _describe(step: Step) -> dict[str, object]:
+def _describe(step: PruneStep) -> dict[str, object]:
     facts = {"path": str(step.checkpoint.path), "size": step.checkpoint.size}
     return facts | {"action": step.action, "frees": step.freed, "reason": step.reason}
 
 
-def _show(folder: Path, steps: list[Step], trash: int, freed: int) -> None:
+def _show(folder: Path, steps: list[PruneStep], trash: int, freed: int) -> None:
     if not (steps or trash):
         print(f"{folder} holds no checkpoint-N or samples_N folders.")
         return

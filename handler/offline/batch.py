@@ -26,7 +26,7 @@ _REPORT_SECONDS = 30
 Answering = Callable[[Iterator[Row]], Iterator[list[Answer]]]
 
 
-class Backend(Protocol):
+class Host(Protocol):
     """Where the model runs."""
 
     def identity(self) -> object:
@@ -50,7 +50,7 @@ class BatchReport:
 
 
 def run_batch(
-    backend: Backend, source: str, target: str, reading: Reading, fetcher: Fetcher, force: bool = False
+    backend: Host, source: str, target: str, reading: Reading, fetcher: Fetcher, force: bool = False
 ) -> BatchReport:
     """A fault of the whole input, or output that cannot be resumed, is refused before the model loads."""
     rows = Rows(source, fetcher, reading.input_columns)

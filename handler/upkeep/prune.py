@@ -23,7 +23,7 @@ class Action(StrEnum):
 
 
 @dataclass(frozen=True)
-class Step:
+class PruneStep:
     checkpoint: Checkpoint
     action: Action
     reason: str
@@ -40,7 +40,9 @@ class Step:
         return sum(self.files.values())
 
 
-def plan(checkpoints: Iterable[Checkpoint], keep_last: int = 2, keep_every: int | None = None) -> list[Step]:
+def plan(
+    checkpoints: Iterable[Checkpoint], keep_last: int = 2, keep_every: int | None = None
+) -> list[PruneStep]:
     """A step for each checkpoint."""
     runs: dict[tuple[str, str], list[Checkpoint]] = defaultdict(list)
     for checkpoint in sorted(checkpoints, key=lambda each: (each.number, each.path.name)):
@@ -60,7 +62,9 @@ def _newest(checkpoints: list[Checkpoint], count: int) -> list[Checkpoint]:
     return [each for each in checkpoints if each.path in paths]
 
 
-def _plan_run(run: list[Checkpoint], keep_last: int, keep_every: int | None, best: set[Path]) -> list[Step]:
+def _plan_run(
+    run: list[Checkpoint], keep_last: int, keep_every: int | None, best: set[Path]
+) -> list[PruneStep]:
     every = keep_every or (SAMPLES_KEEP_EVERY if run[0].kind == SAMPLES else None)
     complete = [each for each in run if not each.flaw]
     whole = {each.path: "one of the newest" for each in _newest(complete, keep_last)}
@@ -75,15 +79,17 @@ def _plan_run(run: list[Checkpoint], keep_last: int, keep_every: int | None, bes
     else:
         staying = {each.path: "no --keep-every was given" for each in older}
 
-    def step(checkpoint: Checkpoint) -> Step:
+    def step(checkpoint: Checkpoint) -> PruneStep:
         path = checkpoint.path
         if checkpoint.flaw:
-            return Step(checkpoint, Action.KEEP, f"left alone: {checkpoint.flaw}")
+            return PruneStep(checkpoint, Action.KEEP, f"left alone: {checkpoint.flaw}")
         if reason := whole.get(path) or checkpoint.protection or (path in best and "the trainer's best"):
-            return Step(checkpoint, Action.KEEP, reason)
+            return PruneStep(checkpoint, Action.KEEP, reason)
         if path in staying:
-            return Step(checkpoint, Action.STRIP if checkpoint.state else Action.KEEP, staying[path])
-        return Step(checkpoint, Action.REMOVE, "unrecognised files stay" if checkpoint.has_strangers else "")
+            return PruneStep(checkpoint, Action.STRIP if checkpoint.state else Action.KEEP, staying[path])
+        return PruneStep(
+            checkpoint, Action.REMOVE, "unrecognised files stay" if checkpoint.has_strangers else ""
+        )
 
     return [step(each) for each in run]
 
@@ -99,7 +105,9 @@ def _milestones(numbers: Sequence[int], every: int) -> dict[int, int]:
     return nearest
 
 
-def apply(root: Path, approved: Iterable[Step], keep_last: int, keep_every: int | None) -> list[Step]:
+def apply(
+    root: Path, approved: Iterable[PruneStep], keep_last: int, keep_every: int | None
+) -> list[PruneStep]:
     """Take those approved steps that a fresh plan still holds, and return them.
 
     Training goes on while the question waits for its answer, so the first plan may be out of date.
@@ -121,7 +129,7 @@ def apply(root: Path, approved: Iterable[Step], keep_last: int, keep_every: int 
     return done
 
 
-def _take(step: Step) -> None:
+def _take(step: PruneStep) -> None:
     path = step.checkpoint.path
     if step.action is Action.REMOVE and not step.checkpoint.has_strangers:
         shutil.rmtree(path.rename(path.with_name(TRASH_PREFIX + path.name)))

@@ -47,9 +47,12 @@ def test_attention_with_split_kv(backend, dtype):
 
 def test_prefill_takes_the_tiling_that_was_fastest_at_start_up(backend, dtype, monkeypatch):
     from marula.kernels.cuda import paged_attention
-    from marula.kernels.cuda.attention_tiling import Tiling
+    from marula.kernels.cuda.attention_tiling import AttentionTiling
 
-    tilings = (Tiling(64, 64, 4, 2), Tiling(16 if dtype == torch.float32 else 128, 16, 8, 3))
+    tilings = (
+        AttentionTiling(64, 64, 4, 2),
+        AttentionTiling(16 if dtype == torch.float32 else 128, 16, 8, 3),
+    )
     attend, used = paged_attention._attend, []
 
     def the_last_wins(key, device, candidates):

@@ -13,7 +13,7 @@ MIN_SIDE = 16
 _SUMS_PER_WARP = 32 * 128
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     lines: int
     keys: int
     warps: int
@@ -40,7 +40,7 @@ def shape_of(layer: AttentionLayer) -> Shape:
     return Shape(*sizes, layer.dtype.itemsize, layer.relative_bias is not None, device_limits(layer.device))
 
 
-def _shared_memory(tiling: Tiling, shape: Shape) -> int:
+def _shared_memory(tiling: AttentionTiling, shape: Shape) -> int:
     """What Triton lays out for `attend`: the queries, and keys, values and biases for each stage."""
     lines, keys, _, stages = tiling
     queries = lines * shape.head_dim * shape.item_bytes
@@ -52,7 +52,7 @@ def _shared_memory(tiling: Tiling, shape: Shape) -> int:
     return queries + (stages - 1) * stage + weights + 4 * lines
 
 
-def _fitted(tiling: Tiling, shape: Shape) -> Tiling:
+def _fitted(tiling: AttentionTiling, shape: Shape) -> AttentionTiling:
     """Fewer keys at a time cost less than fewer lines, which make each key be loaded more often."""
     lines = min(tiling.lines, _SUMS_PER_WARP * tiling.warps // shape.value_dim)
     tiling = tiling._replace(lines=max(MIN_SIDE, lines))
@@ -72,20 +72,22 @@ def _usual_keys(shape: Shape) -> int:
 
 
 @functools.cache
-def decode_tiling(shape: Shape, split_kv: bool) -> Tiling:
+def decode_tiling(shape: Shape, split_kv: bool) -> AttentionTiling:
     # Few programs cannot hide the wait for memory, so each asks for more at a time.
-    return _fitted(Tiling(min(64, shape.group), _usual_keys(shape) * (2 if split_kv else 1), 4, 2), shape)
+    return _fitted(
+        AttentionTiling(min(64, shape.group), _usual_keys(shape) * (2 if split_kv else 1), 4, 2), shape
+    )
 
 
 @functools.cache
-def prefill_tilings(shape: Shape) -> tuple[Tiling, ...]:
+def prefill_tilings(shape: Shape) -> tuple[AttentionTiling, ...]:
     """The trusted tiling, and then those that are used only where a timing shows them to be faster.
 
     With a third stage, the next keys arrive while these are multiplied. Float32 is bound by arithmetic.
     """
-    tilings = [Tiling(64, _usual_keys(shape), 4, 2)]
+    tilings = [AttentionTiling(64, _usual_keys(shape), 4, 2)]
     if shape.item_bytes == 2:
-        tilings.append(Tiling(64, 64, 4, 3))
+        tilings.append(AttentionTiling(64, 64, 4, 3))
         if shape.group * TILE_TOKENS >= 128:
-            tilings.append(Tiling(128, 128, 8, 3))
+            tilings.append(AttentionTiling(128, 128, 8, 3))
     return tuple(dict.fromkeys(_fitted(each, shape) for each in tilings))

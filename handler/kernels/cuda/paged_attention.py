@@ -13,7 +13,7 @@ from ...devices import made_current
 from ..autotune import can_time, fastest
 from ..interface import BLOCK, AttentionBatch, AttentionLayer, Rope
 from .attention import attend
-from .attention_tiling import TILE_TOKENS, Tiling, decode_tiling, padded, prefill_tilings, shape_of
+from .attention_tiling import TILE_TOKENS, AttentionTiling, decode_tiling, padded, prefill_tilings, shape_of
 from .kv_cache import rope_and_store
 from .launching import device_limits, pdl_options
 
@@ -24,7 +24,7 @@ _NO_ROPE = Rope(None)
 # Tilings are timed on the second half of a prompt of this length.
 _SAMPLE_TOKENS = 4096
 
-_timed_tilings: dict[Hashable, Tiling] = {}
+_timed_tilings: dict[Hashable, AttentionTiling] = {}
 
 
 def allocate(layer: AttentionLayer, blocks: int) -> None:
@@ -41,7 +41,7 @@ def _timing_key(layer: AttentionLayer) -> Hashable:
     return ("prefill attention", layer.device, layer.dtype, shape_of(layer), *sizes, layer.softcap)
 
 
-def sample_prefills(like: AttentionLayer, tokens: int) -> dict[Tiling, Callable[[], Tensor]]:
+def sample_prefills(like: AttentionLayer, tokens: int) -> dict[AttentionTiling, Callable[[], Tensor]]:
     """For each tiling, a prefill of the second half of `tokens`, on a cache of its own."""
     layer, device, rows = replace(like), like.device, tokens // 2
     _allocate(layer, tokens // BLOCK)
@@ -54,7 +54,7 @@ def sample_prefills(like: AttentionLayer, tokens: int) -> dict[Tiling, Callable[
     tiles = torch.stack([first_rows, torch.full_like(first_rows, TILE_TOKENS)], 1)
     batch = AttentionBatch(numbers[rows:-1], numbers[rows + 1 :], torch.zeros_like(numbers), tiles, 0)
 
-    def prefill(tiling: Tiling) -> Tensor:
+    def prefill(tiling: AttentionTiling) -> Tensor:
         out = queries.new_zeros(rows, layer.heads * layer.value_dim)
         _attend(queries, out, layer, batch, tiles, TILE_TOKENS, tiling)
         return out
@@ -132,7 +132,7 @@ def _arrivals(device: torch.device, count: int) -> Tensor:
     return torch.zeros(count, dtype=torch.int32, device=device)
 
 
-def _pieces(layer: AttentionLayer, tokens: int, tiling: Tiling) -> int:
+def _pieces(layer: AttentionLayer, tokens: int, tiling: AttentionTiling) -> int:
     """The programs that share one tile."""
     return layer.kv_heads * int(triton.cdiv(tokens * layer.heads // layer.kv_heads, tiling.lines))
 
@@ -154,7 +154,7 @@ def _attend(
     batch: AttentionBatch,
     tiles: Tensor,
     tokens: int,
-    tiling: Tiling,
+    tiling: AttentionTiling,
     splits: int = 1,
 ) -> None:
     """Each of `tiles` has at most `tokens` rows."""
