@@ -21,6 +21,9 @@ def set_library_defaults() -> ExitStack:
     if is_progress_bar_enabled() and not (sys.stderr and sys.stderr.isatty()):
         disable_progress_bar()
         undo.callback(enable_progress_bar)
+    generation_log = logging.getLogger("transformers.generation.utils")
+    generation_log.addFilter(_is_worth_logging)
+    undo.callback(generation_log.removeFilter, _is_worth_logging)
     # A Hub kernel is code that is downloaded and run, and a config.json can name one.
     if _HUB_KERNELS not in os.environ:
         os.environ[_HUB_KERNELS] = "NO"
@@ -37,6 +40,11 @@ def set_library_defaults() -> ExitStack:
         undo.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
     return undo
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Whisper would log this for each window of a request that has max_tokens."""
+    return not str(record.msg).startswith("Both `max_new_tokens`")
 
 
 def _refuse_kernel(*arguments: Any, **options: Any) -> NoReturn:

@@ -19,9 +19,8 @@ FILE_FIELDS = ("file", "image", "audio", "data")
 def read_upload(raw: bytes, media: str, as_instances: bool) -> Json:
     """The body of a request to a task that takes `media`. As for JSON, its bytes tell what it is."""
     check_body_size(len(raw))
-    start = raw[:1024].decode(json.detect_encoding(raw), errors="ignore").lstrip()
-    # An MP4 starts with a small number, which may read as one of these in UTF-32.
-    if not start or (start.startswith(("{", "[")) and raw[4:8] != b"ftyp"):
+    start = raw[:1024].decode(json.detect_encoding(raw), errors="replace").lstrip()
+    if not start or start.startswith(("{", "[")):
         return read_body(raw)
     files, fields = _form(raw) if start.startswith("--") else ([raw], {})
     encoded = [base64.b64encode(each).decode() for each in files]

@@ -20,8 +20,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="the examples u
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADDRESS = re.compile(r"(http://)?(127\.0\.0\.1|localhost):8080|\$URL")
 OTHER_TASKS = {"seq2seq": "seq2seq", "classification": "text-classification", "images": "text-to-image"}
-# The tutorial and the example package have their own servers.
-ELSEWHERE = {"tutorial", "extending", "hooks", *OTHER_TASKS}
+# These pages' examples run on servers of their own.
+ELSEWHERE = {"tutorial", "extending", "hooks", "media", *OTHER_TASKS}
 
 
 def curl_lines(text):

@@ -12,6 +12,8 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, ClassVar
 
+from transformers.pipelines.base import ChunkPipeline
+
 from ...adapters.bank import Adapter, AdapterBank
 from ...adapters.tensors import some
 from ...descriptions import TaskDescription
@@ -76,7 +78,8 @@ class PipelineTask(Task):
 
     def result(self, work: Work, outputs: Outputs) -> Json:
         """The prediction, from what `forward` gave for each piece."""
-        return {"output": work.pipeline.postprocess(outputs[0], **work.postprocess_options)}
+        given = outputs if isinstance(work.pipeline, ChunkPipeline) else outputs[0]
+        return {"output": work.pipeline.postprocess(given, **work.postprocess_options)}
 
     def accept_adapter(self, adapter: Adapter) -> None:
         """Read what else the task needs from an adapter's folder, or raise ModelError."""

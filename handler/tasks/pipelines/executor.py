@@ -18,7 +18,8 @@ from ..base import Job
 # Each started call holds its activations and its KV cache.
 _CALLS_OF_A_LANE = 2
 
-Outputs = list[Mapping[str, Any]]
+# What `forward` gave for each piece of an instance.
+Outputs = list[Any]
 
 
 @dataclass(eq=False)
@@ -131,6 +132,8 @@ class PipelineExecutor:
                 yield
             call = partial(first.pipeline.forward, _joined(pieces), **first.forward_options)
             outputs.append((yield from in_slices(call)) if self._generates else call())
+        if len(works) == 1:
+            return [outputs]
         return [[_row(each, row) for each in outputs] for row in range(len(works))]
 
 
@@ -141,5 +144,7 @@ def _joined(pieces: tuple[Mapping[str, Any], ...]) -> Json:
     }
 
 
-def _row(output: Mapping[str, Any], row: int) -> Json:
-    return {name: each[row : row + 1] if torch.is_tensor(each) else each for name, each in output.items()}
+def _row(output: Any, row: int) -> Any:
+    if isinstance(output, dict):
+        return type(output)({name: _row(each, row) for name, each in output.items()})
+    return output[row : row + 1] if torch.is_tensor(output) else output

@@ -53,10 +53,6 @@ class SpeechRecognition(PipelineTask):
         self._max_seconds = MAX_AUDIO_SECONDS if self._has_timestamps else WINDOW_SECONDS
         config = self.model.generation_config if self._is_whisper else None
         tokens = getattr(config, "lang_to_id", ()) if getattr(config, "is_multilingual", True) else ()
-        # Passed with each call instead. Left there, it would cause a warning for each that has max_tokens.
-        self._max_length = config and config.max_length
-        if config:
-            config.max_length = None
         self._languages = sorted(token.strip("<|>") for token in tokens)
 
     def describe(self) -> Json:
@@ -118,8 +114,6 @@ class SpeechRecognition(PipelineTask):
         if options.max_tokens or "prompt_ids" in arguments:
             limits = (options.max_tokens or 0, room)
             arguments["max_new_tokens"] = min(each for each in limits if each > 0)
-        elif self._max_length:
-            arguments["max_length"] = self._max_length
         chosen = {"temperature": options.temperature, "num_beams": options.num_beams}
         return arguments | {name: value for name, value in chosen.items() if value}
 

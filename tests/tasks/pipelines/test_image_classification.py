@@ -11,10 +11,11 @@ from marula.errors import BadRequest, ModelError, Overloaded, TooLarge
 from marula.messages import Request
 from marula.offline.feeding import answers_of
 from marula.offline.rows import Row
+from marula.protocols.forms import read_upload
 from marula.runtime import preparer
 from marula.tasks.pipelines import bridge
 from marula.worker.service import Service
-from tests import tiny_media
+from tests import tiny, tiny_media
 from tests.servers import ask
 from tests.tiny_media import encoded, picture
 
@@ -48,35 +49,41 @@ def test_a_mixed_batch_equals_the_pipeline(runtime, vit, vit_lora):
         assert answer["label"] == tiny_media.LABELS[answer["index"]] == next(iter(expected))
 
 
-@pytest.mark.parametrize(("make", "mode"), [(tiny_media.vit, "int8"), (tiny_media.vit, "4bit")])
-def test_quantized_weights_stay_near(start, tmp_path, vit_lora, make, mode):
-    runtime = start(make(tmp_path), quantization=mode, adapter=str(vit_lora))
+@pytest.mark.parametrize("mode", ["int8", "4bit"])
+def test_quantized_weights_stay_near(start, vit, vit_lora, mode):
+    runtime = start(vit, quantization=mode, adapter=str(vit_lora))
     [answer] = runtime.predict([{"image": encoded(picture(0)), "top_k": 99}])
-    expected = pipeline_scores(tmp_path, vit_lora, top_k=99)(picture(0))
+    expected = pipeline_scores(vit, vit_lora, top_k=99)(picture(0))
     assert answer["scores"] == pytest.approx(expected, abs=0.02 if mode == "int8" else 0.15)
     assert answer["scores"] != pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("make", [tiny_media.resnet, lambda at: tiny_media.vit(at, transformers.ViTModel)])
-def test_an_adapter_brings_its_own_head_and_labels(start, tmp_path, make):
-    base, folder, labels = make(tmp_path / "base"), tmp_path / "adapter", {0: "no", 1: "yes"}
-    own = {"id2label": labels, "num_labels": 2, "ignore_mismatched_sizes": True}
+def test_an_adapter_brings_the_head_and_labels_that_its_base_lacks(start, tmp_path):
+    base, folder = tiny_media.vit(tmp_path / "base", transformers.ViTModel), tmp_path / "adapter"
+    own = {"id2label": {0: "no", 1: "yes"}, "num_labels": 2}
     model = transformers.AutoModelForImageClassification.from_pretrained(base, **own)
-    is_vit = model.config.model_type == "vit"
-    targets = {"target_modules": "all-linear", "modules_to_save": ["classifier"]}
     config = peft.LoraConfig(
-        init_lora_weights=False, **targets if is_vit else {"target_modules": ["classifier.1"]}
+        target_modules="all-linear", modules_to_save=["classifier"], init_lora_weights=False
     )
-    if not is_vit:
-        model, own = transformers.AutoModelForImageClassification.from_pretrained(base), {}
     peft.get_peft_model(model, config).save_pretrained(folder)
     model.config.save_pretrained(folder)
-    runtime = start(base, adapter=str(folder))
-    [answer] = runtime.predict([{"image": encoded(picture(0))}])
+    runtime, instance = start(base, adapter=str(folder)), {"image": encoded(picture(0))}
+    [answer] = runtime.predict([instance])
     assert answer["scores"] == pytest.approx(pipeline_scores(base, folder, **own)(picture(0)), abs=1e-5)
-    if is_vit:
-        with pytest.raises(BadRequest, match="no trained head"):
-            runtime.predict([{"image": encoded(picture(0)), "adapter": "base"}])
+    with pytest.raises(BadRequest, match="no trained head"):
+        runtime.predict([instance | {"adapter": "base"}])
+
+
+def test_a_convolutional_model_equals_the_pipeline(start, tmp_path):
+    base, kind = tiny_media.resnet(tmp_path / "base"), transformers.AutoModelForImageClassification
+    folder = tiny.lora(base, tmp_path / "adapter", 1, kind, target_modules=["classifier.1"])
+    [answer] = start(base, adapter=str(folder)).predict([{"image": encoded(picture(0))}])
+    assert answer["scores"] == pytest.approx(pipeline_scores(base, folder)(picture(0)), abs=1e-5)
+
+
+def test_a_jpeg_whose_first_text_is_a_bracket_is_not_taken_for_json():
+    data = b"\xff\xd8\xff\xe1{\x00Exif"
+    assert read_upload(data, "image", as_instances=True)["instances"] == [{"image": encoded(data)}]
 
 
 def test_a_folder_without_its_image_processor_is_refused(start, vit, tmp_path):
