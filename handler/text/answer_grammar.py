@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..errors import BadRequest
 from ..messages import Json
 from .chat_format import Thinking
+from .json_rules import NOTES, JsonRules, braced, is_plain_object, quoted
 from .response_formats import NAME, CallSyntax, ReasoningFormat, Tags
 from .response_parser import branches
-from .schemas import enforceable
+from .schemas import InexactConstant, enforceable
 
 # Bounded, or a model may write nothing else until its tokens run out.
 _GAP = r"/[ \n]{1,2}/?"
@@ -19,9 +21,6 @@ _GEMMA_QUOTE = '<|"|>'
 # Past these, arguments are written as plain JSON, which Gemma's parser also reads.
 _GEMMA_DEPTH, _GEMMA_PROPERTIES = 4, 32
 MAX_GRAMMAR_BYTES = 2**20
-_DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"$schema", "examples", *_DEFINITIONS}
-_OBJECT = {"type", "properties", "required", "additionalProperties"}
 _STRING = {"type", "minLength", "maxLength", "pattern"}
 
 
@@ -47,8 +46,7 @@ class AnswerGrammar:
         return self._reasoning.answer_opening if self._reasoning else ""
 
     def json_answer(self, schema: Json) -> str:
-        bound = self._rule(f"%json {enforceable(schema)}")
-        return f"{self._literal(self._header)} {bound}"
+        return f"{self._literal(self._header)} {JsonRules(schema, 'json_schema', self._rule).value(schema)}"
 
     def text_answer(self) -> str:
         return f"{self._literal(self._header)} {_TEXT}"
@@ -81,7 +79,7 @@ class AnswerGrammar:
 
     def _literal(self, text: str, name: str = "") -> str:
         return " ".join(
-            f"<[{self._special[piece]}]>" if piece in self._special else _quoted(piece.replace(NAME, name))
+            f"<[{self._special[piece]}]>" if piece in self._special else quoted(piece.replace(NAME, name))
             for piece in self._pieces(text)
         )
 
@@ -91,28 +89,28 @@ class AnswerGrammar:
         if first in self._special:
             empty_too = text == "/(?s:.*)/"
             return f"{_TEXT if empty_too else self._terminal(text)} {self._literal(marker)}"
-        return f"{self._rule(f'({text}) {_quoted(first)}', lazy=True)} {self._literal(''.join(rest))}"
+        return f"{self._rule(f'({text}) {quoted(first)}', lazy=True)} {self._literal(''.join(rest))}"
 
     def _terminal(self, lexeme: str) -> str:
         return self._rules.setdefault(f": {lexeme}", f"T{len(self._rules)}")
 
     def _json(self, schema: Json, root: Json) -> str:
-        shared = {key: root[key] for key in _DEFINITIONS if key in root and "$ref" in json.dumps(schema)}
-        return self._rule(f"%json {enforceable(schema | shared, 'tools')}")
+        return JsonRules(root, "tools", self._rule).value(schema)
 
     def _arguments(self, syntax: CallSyntax, schema: Json) -> str:
         # Left free, a model may go on inventing arguments.
         closed = {"additionalProperties": False} if "properties" in schema else {}
         schema = {"type": "object"} | closed | schema
         # For its limits, which hold in every format.
-        enforceable(schema, "tools")
+        with suppress(InexactConstant):
+            enforceable(schema, "tools")
         if isinstance(syntax.arguments, Tags):
             return self._tagged(syntax.arguments, schema)
         return self._gemma(schema, schema) if syntax.arguments == "gemma" else self._json(schema, schema)
 
     def _tagged(self, tags: Tags, schema: Json) -> str:
         [plain, *others] = branches(schema, schema)
-        if others or not _is_plain_object(plain):
+        if others or not is_plain_object(plain):
             raise BadRequest("this model's format takes only parameters that are a plain object", "tools")
         if "properties" not in plain:
             before, after = tags.before.split(NAME)
@@ -130,7 +128,7 @@ class AnswerGrammar:
         if string := self._string(schema, after):
             return string
         if schema.get("type") == "string":
-            keywords = ", ".join(schema.keys() - _STRING - _NOTES)
+            keywords = ", ".join(schema.keys() - _STRING - NOTES)
             raise BadRequest(
                 f"{keywords:.100} cannot be enforced on a string in this model's format", "tools"
             )
@@ -144,9 +142,9 @@ class AnswerGrammar:
         """A string without quotes or escapes, and then `after`. None if the schema is not such a string's."""
         choices = [schema["const"]] if "const" in schema else schema.get("enum")
         if isinstance(choices, list) and any(isinstance(each, str) for each in choices):
-            strings = [_quoted(each) for each in choices if isinstance(each, str)]
+            strings = [quoted(each) for each in choices if isinstance(each, str)]
             return f"({' | '.join(strings)}) {self._literal(after)}"
-        if choices or schema.get("type") != "string" or schema.keys() - _STRING - _NOTES:
+        if choices or schema.get("type") != "string" or schema.keys() - _STRING - NOTES:
             return None
         least, most = schema.get("minLength", 0), schema.get("maxLength")
         if not isinstance(least, int | float) or not isinstance(most, int | float | None):
@@ -167,33 +165,16 @@ class AnswerGrammar:
         if depth and schema.get("type") == "array" and schema.keys() == {"type", "items"}:
             item = self._gemma(schema["items"], root, depth - 1)
             return f'"[" ({item} ("," {item})*)? "]"'
-        properties = schema.get("properties") if _is_plain_object(schema) else None
+        properties = schema.get("properties") if is_plain_object(schema) else None
         if not depth or not properties or len(properties) > _GEMMA_PROPERTIES:
             return self._json(schema, root)
-        # Gemma's template sorts the keys. `rest` is what may follow a member, and `any_first` has no comma.
-        rest, any_first = "", '""'
-        for name in sorted(properties, reverse=True):
+        members = []
+        # Gemma's template sorts the keys.
+        for name in sorted(properties):
             key = name if re.fullmatch(r"\w+", name) else json.dumps(name)
-            member = f"{_quoted(key + ':')} {self._gemma(properties[name], root, depth - 1)}"
-            required = name in schema.get("required", ())
-            any_first = self._rule(f"{member} {rest}" if required else f"{member} {rest} | {any_first}")
-            rest = self._rule(f'("," {member}){"" if required else "?"} {rest}')
-        return f'"{{" {any_first} "}}"'
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _is_plain_object(schema: Json) -> bool:
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    return (
-        schema.get("type") == "object"
-        and not schema.keys() - _OBJECT - _NOTES
-        and isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-    )
+            member = f"{quoted(key + ':')} {self._gemma(properties[name], root, depth - 1)}"
+            members.append((member, name in schema.get("required", ())))
+        return braced(members, ",", self._rule)
 
 
 def _whole(pattern: str) -> str:

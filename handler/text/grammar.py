@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..engine.sampling import Processor
 from ..errors import BadRequest, Overloaded, UsageError, import_extra
-from .schemas import MAX_SCHEMA_BYTES, enforceable
+from .answer_grammar import AnswerGrammar
+from .schemas import MAX_SCHEMA_BYTES, InexactConstant, enforceable
 
 # A compiled grammar takes 100 to 300 times the memory of its text. This is the text of all that are in use.
 MAX_LIVE_BYTES = 4 * 2**20
@@ -54,8 +55,15 @@ class SchemaCompiler:
         self._recent: deque[_Grammar] = deque(maxlen=_KEPT)
 
     def compile(self, schema: dict[str, Any], field: str = "json_schema") -> Processor:
-        convert = self._llguidance.LLMatcher.grammar_from_json_schema
-        return self._mask(json.dumps(schema), lambda: convert(enforceable(schema, field)), field)
+        def convert() -> Any:
+            try:
+                return self._llguidance.LLMatcher.grammar_from_json_schema(enforceable(schema, field))
+            except InexactConstant:
+                spelled = AnswerGrammar({}, None)
+                lark = spelled.lark("closed", [spelled.json_answer(schema)])
+                return self._llguidance.LLMatcher.grammar_from_lark(lark)
+
+        return self._mask(json.dumps(schema), convert, field)
 
     def compile_lark(self, lark: str, field: str) -> Processor:
         """Each schema in it must be `%json` and what `enforceable` gives. `<[7]>` is the special token 7."""

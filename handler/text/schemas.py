@@ -23,17 +23,27 @@ _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions", 
 _DROPPED = ("default", "examples", "x-guidance")
 
 
+class InexactConstant(BadRequest):
+    """The schema is within every limit, but has an integer constant that llguidance would round."""
+
+
 def enforceable(schema: dict[str, Any], field: str = "json_schema") -> str:
     """The JSON text to give llguidance, also after `%json` in Lark. What it allows, `schema` allows."""
     if (size := len(json.dumps(schema))) > MAX_SCHEMA_BYTES:
         raise BadRequest(f"it has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}", field)
-    return json.dumps(_Fitting(field).subschema(schema) | {"x-guidance": _SPACING})
+    fitting = _Fitting(field)
+    fitted = fitting.subschema(schema)
+    if fitting.inexact is not None:
+        reason = f"the constant {fitting.inexact!s:.40} cannot be enforced exactly there; make it a string"
+        raise InexactConstant(reason, field)
+    return json.dumps(fitted | {"x-guidance": _SPACING})
 
 
 class _Fitting:
     def __init__(self, field: str) -> None:
         self._field = field
         self._linked = self._properties = 0
+        self.inexact: int | None = None
 
     def subschema(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -65,7 +75,7 @@ class _Fitting:
         for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
             self._constant(each)
         if isinstance(value, int) and (abs(value) >= 2**63 or float(value) != value):
-            raise self._refusal(f"the constant {value!s:.40} cannot be enforced exactly; make it a string")
+            self.inexact = value
         return value
 
     def _bound(self, keyword: str, bound: float) -> float:

@@ -16,6 +16,8 @@ from marula.text.schemas import MAX_LINKED_SUBSCHEMAS, MAX_PROPERTIES, enforceab
 from tests import tiny
 
 END = 2
+# No float holds it.
+ID = 1234567890123456789
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +52,24 @@ def chain(length, link=lambda target: target):
         {"const": {"</s>": "<pad>"}},
         {"const": "cafe\u0301"},
         {"enum": [2**53, -(2**62)]},
+        {"enum": [ID]},
+        {"type": ["integer", "null"], "enum": [ID, -ID, 2**64 + 1, "no", None]},
+        {"type": "array", "items": {"const": {"id": [10**30]}}, "minItems": 2, "maxItems": 3},
+        {
+            "$defs": {
+                "Id": {"title": "Id", "type": "integer", "enum": [ID, ID + 1]},
+                "On": {"type": "boolean"},
+            },
+            "title": "Order",
+            "type": "object",
+            "properties": {
+                "a": {"anyOf": [{"$ref": "#/$defs/Id"}, {"type": "null"}], "default": None},
+                'é"': {"type": "integer", "minimum": 0, "maximum": 20},
+                "ids": {"type": "array", "items": {"const": ID + 2}},
+                "on": {"$ref": "#/$defs/On"},
+            },
+            "required": ["ids"],
+        },
         {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
         {"type": "integer", "minimum": 10**17 + 1, "maximum": 10**17 + 63},
@@ -76,8 +96,9 @@ def test_an_answer_that_stops_validates(compiler, tokenizer, schema):
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"enum": [1234567890123456789]}, "1234567890123456789 cannot be enforced exactly"),
-        ({"items": {"const": {"id": [10**400]}}}, "cannot be enforced exactly"),
+        ({"enum": [ID, 1], "maximum": 5}, f"{ID} cannot be enforced exactly"),
+        ({"oneOf": [{"const": ID}, {"type": "integer"}]}, "cannot be enforced exactly"),
+        ({"properties": {"id": {"const": ID}, "next": {"$ref": "#"}}}, "cannot be enforced exactly"),
         ({"type": "integer", "minimum": 2**64}, "minimum leaves no number"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         (chain(4000), r"contain a \$ref"),
