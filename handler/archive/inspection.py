@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, Settings, load_settings
 from ..storage import Source
 from ..storage.uris import local_path
+from ..tasks.vetting import vet
 from ..weights.facts import Facts, read_facts
 from ..weights.sources import name_base
 from .layout import is_archive
@@ -19,7 +19,7 @@ _READ_AHEAD = 2**16
 def facts_of(settings: Settings) -> tuple[Settings, Facts]:
     """The settings that would be served, and the facts of their model, which must be servable."""
     settings, model, adapters = sources_of(settings)
-    check_servable(settings, model, adapters)
+    vet(settings, model, adapters)
     return settings, read_facts(model, adapters.get(DEFAULT_ADAPTER))
 
 

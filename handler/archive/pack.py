@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import Fetcher, FolderSource, Source
 from ..storage.publish import check_target, publish
 from ..storage.secrets import refuse_secrets
 from ..storage.shipping import shippable
 from ..storage.uris import local_path
+from ..tasks.vetting import vet
 from ..torchserve.config import serving_files
 from ..weights.checks import check_source
 from ..weights.pieces import PlannedFile
@@ -153,4 +153,4 @@ def _serving_settings(settings: Settings, sources: Mapping[str, Source]) -> dict
     sources[MODEL_FOLDER].require_model()
     # Whether to trust a model's own code is for whoever serves the archive to say.
     trusting = settings.model_copy(update={"trust_remote_code": True})
-    return {"task": check_servable(trusting, sources[MODEL_FOLDER], adapters).name} | chosen
+    return {"task": vet(trusting, sources[MODEL_FOLDER], adapters).name} | chosen

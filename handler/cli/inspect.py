@@ -6,9 +6,9 @@ from typing import Any
 
 from ..archive.inspection import sources_of
 from ..errors import ModelError, UsageError
-from ..models.servable import check_servable
 from ..settings import DEFAULT_ADAPTER, load_settings
 from ..storage.progress import format_size
+from ..tasks.vetting import vet
 from ..weights.facts import CACHED_TOKENS, Facts, read_facts
 from . import options
 
@@ -27,7 +27,7 @@ def command(
     settings, source, adapters = sources_of(load_settings(flags, environ=options.fetching_environment()))
     refusal = None
     try:
-        check_servable(settings, source, adapters)
+        vet(settings, source, adapters)
     except (ModelError, UsageError) as error:
         refusal = error
     try:

@@ -16,6 +16,7 @@ from ..messages import Event, Json, Request, without_lazy
 from ..models.servable import check_spec
 from ..settings import Settings
 from ..tasks.base import Task
+from ..tasks.vetting import vet
 from ..traces import Trace
 from ..weights.sources import resolve_sources
 from ..weights.version import version_of
@@ -47,7 +48,7 @@ class Runtime:
         self.hooks = load_hooks(settings)
         self._root = AdapterRoot(settings.adapter_root, settings.fetcher()) if settings.adapter_root else None
         self._owns_process = owns_process
-        sources = fetch_while_importing(settings) if owns_process else resolve_sources(settings)
+        sources = fetch_while_importing(settings) if owns_process else resolve_sources(settings, vet)
         spec = specify(sources, gpu_id, owns_process)
         self.settings, self.device, self.dtype = spec.settings, spec.device, spec.dtype
         self._name = name or self.settings.model

@@ -5,12 +5,14 @@ import gc
 import importlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from ..errors import BadRequest, MarulaError, ModelError
 from ..messages import Event
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER, Settings
 from ..storage.progress import format_size
 from ..tasks.base import Job, ModelSpec, Task
+from ..tasks.vetting import vet
 from ..weights.configs import CONFIG, read_config
 from ..weights.sources import Sources, resolve_sources
 from .preparer import Preparer
@@ -39,7 +41,7 @@ def fetch_while_importing(settings: Settings) -> Sources:
     with ThreadPoolExecutor(1, "marula-imports") as pool:
         imported = pool.submit(import_libraries)
         try:
-            sources = resolve_sources(settings)
+            sources = resolve_sources(settings, partial(vet, before_importing=imported.result))
         except BaseException:
             failed.set()
             raise

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,10 +47,11 @@ class Fetcher:
 
         return HubSource(uri, self.hf_token, everything)
 
-    def model(self, uri: str) -> Path:
+    def model(self, uri: str, check: Callable[[Source], object] = lambda source: None) -> Path:
         """A local folder that holds the model or adapter at `uri`. A local folder is used where it is.
 
         For a single file, such as a diffusion LoRA, it is a folder that holds that file alone.
+        `check` is called only before a download, which it stops by raising.
         """
         if path := local_path(uri):
             if not path.is_dir():
@@ -60,12 +61,14 @@ class Fetcher:
                 locks.hold(path, ours=False)
             return path
         if is_gcs(uri):
-            return self._from_bucket(uri, single=False)
+            return self._from_bucket(uri, single=False, check=check)
         parse_hub_id(uri)
         from .hub import HubSource
 
         source = HubSource(uri, self.hf_token)
         source.require_model()
+        if source.missing:
+            check(source)
         return self.download(source)
 
     def download(self, source: Source) -> Path:
@@ -97,7 +100,7 @@ class Fetcher:
         key = f"{file}\n{status.st_size}\n{status.st_mtime_ns}"
         return self.cache.entry("links", key, str(file), lambda folder: (folder / file.name).symlink_to(file))
 
-    def _from_bucket(self, uri: str, single: bool) -> Path:
+    def _from_bucket(self, uri: str, single: bool, check: Callable[[Source], object] | None = None) -> Path:
         pins = self.pins.get(uri)
 
         def listing() -> Source:
@@ -113,6 +116,8 @@ class Fetcher:
 
         def fill(folder: Path) -> None:
             source = listed or listing()
+            if check:
+                check(source)
             _announce(source)
             source.download(folder)
 

@@ -83,7 +83,7 @@ def origins_of(settings: Settings) -> list[str]:
 def _read_folders(
     settings: Settings, stage_public: bool, include: Sequence[str], unpacked: Path | None
 ) -> Bundle:
-    from .rehearsal import rehearse
+    from ..tasks.rehearsal import rehearse
 
     fetcher, adapters = settings.fetcher(), settings.named_adapters
     sources = {uri: fetcher.source(uri) for uri in dict.fromkeys([str(settings.model), *adapters.values()])}
@@ -93,7 +93,7 @@ def _read_folders(
     named = {name: sources[uri] for name, uri in adapters.items()}
     task = check_servable(settings, model, named).name
     facts = read_facts(model, named.get(DEFAULT_ADAPTER))
-    test_options = rehearse(settings, task, model)
+    test_options = rehearse(settings, task, model, named)
 
     shipped = shippable(sources, include)
     for uri, source in sources.items():

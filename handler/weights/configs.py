@@ -19,6 +19,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 # The index of a mixture of experts with a hundred thousand tensors takes about a tenth of this.
 MAX_CONFIG_BYTES = 100_000_000
 _CHECKPOINT_MODES = ("awq", "gptq", "compressed-tensors", "modelopt", "mxfp4")
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 
 
 def check_config_size(name: object, size: int) -> None:
@@ -85,7 +86,17 @@ def quantization_to_use(wanted: str | None, stored: Config | None) -> str | None
         raise UsageError(f"quantization {wanted} contradicts the checkpoint, which is {name}; leave it unset")
     if not stored and name in _CHECKPOINT_MODES:
         raise needs_checkpoint(str(name))
+    algorithm = str((stored or {}).get("quant_algo")).upper()
+    if name == "modelopt" and algorithm not in _MODELOPT_ALGORITHMS:
+        raise unreadable_modelopt(f"the algorithm {algorithm}")
     return name
+
+
+def unreadable_modelopt(reason: str) -> ModelError:
+    return ModelError(
+        f"this ModelOpt checkpoint has {reason}, which neither Marula nor transformers reads. "
+        f"Export it with {' or '.join(_MODELOPT_ALGORITHMS)}, or give the plain model."
+    )
 
 
 def needs_checkpoint(mode: str) -> UsageError:

@@ -56,6 +56,11 @@ def stored_tensors(source: Source, folder: str = "") -> list[Tensor]:
     ]
 
 
+def adapter_tensors(source: Source) -> list[Tensor]:
+    sets = [each for each in weight_sets(source) if each.name == "adapter_model.safetensors"]
+    return [tensor for each in sets for tensor in tensors_of(read_headers(source, each))]
+
+
 def refuse_undescribed_scales(source: Source, tensors: list[str], folder: str = "") -> None:
     """Without a `quantization_config`, the libraries cast quantized weights and drop their scales."""
     config = source_config(source, posixpath.join(folder, CONFIG))

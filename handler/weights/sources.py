@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..errors import MarulaError, StorageError, UsageError
+from ..errors import StorageError, UsageError
 from ..settings import Settings
 from ..storage import Fetcher, remedies
 from ..storage.selection import is_weights
 from ..storage.source import FolderSource, Source
 from ..storage.uris import COMMIT
-from .configs import ADAPTER_CONFIG, CONFIG, check_config_size, parse_config
+from .configs import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG, check_config_size, parse_config
 from .formats import require_adapter
 
 log = logging.getLogger(__name__)
@@ -26,14 +26,25 @@ class Sources:
     adapters: dict[str, Path]
 
 
-def resolve_sources(settings: Settings) -> Sources:
-    """Fetch the model and the adapters."""
-    fetch = cache(settings.fetcher().model)
+Vet = Callable[[Settings, Source, dict[str, Source]], object]
+
+
+def resolve_sources(settings: Settings, vet: Vet | None = None) -> Sources:
+    """Fetch the model and the adapters. `vet` may refuse them before the model is downloaded."""
+    fetcher = settings.fetcher()
+
+    def check(source: Source) -> None:
+        if vet and not source.files.keys().isdisjoint((CONFIG, PIPELINE_CONFIG)):
+            named = _name_base(settings, lambda uri: source if uri == source.uri else fetcher.source(uri))
+            if named.model == source.uri:
+                vet(named, source, {name: fetcher.source(uri) for name, uri in named.named_adapters.items()})
+
+    fetch = cache(lambda uri: fetcher.model(uri, check))
     named = _name_base(settings, lambda uri: FolderSource(fetch(uri)))
     adapters = {name: fetch(uri) for name, uri in named.named_adapters.items()}
     try:
         return Sources(named, fetch(str(named.model)), adapters)
-    except MarulaError as error:
+    except (StorageError, UsageError) as error:
         if named.model == settings.model:
             raise
         remedy = "If it is elsewhere now, give it as MODEL and the adapter with --adapter"

@@ -16,6 +16,7 @@ from marula.descriptions import BUILT_IN, TaskDescription
 from marula.errors import BadRequest, MarulaError, ModelError
 from marula.runtime import Runtime
 from marula.settings import Settings
+from marula.storage.gcs import GcsSource
 from marula.vertex.bundle import read_bundle
 from marula.weights import known
 from marula.weights.kind import task_of
@@ -79,9 +80,43 @@ def no_tokenizer(base, at):
     shutil.copytree(base, at, ignore=shutil.ignore_patterns("tokenizer*"))
 
 
+def with_tensors(tensors):
+    return lambda base, at: changed_copy(base, at, tensors=lambda own: own.update(tensors))
+
+
+def without(name):
+    return lambda base, at: changed_copy(base, at, tensors=lambda own: own.pop(name))
+
+
+def nvfp4(base, at):
+    float8(base, at)
+    (at / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+
+
+def adapter_of_another(**shape):
+    def build(base, at):
+        tiny.lora(tiny.causal_lm(at.with_name("other"), **shape), at)
+        config = json.loads((at / "adapter_config.json").read_bytes())
+        (at / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
+
+    return build
+
+
+UP = "model.layers.1.mlp.up_proj"
 CLASSIFY = "text-classification"
 REFUSED = {
     "float8": (float8, None, r"down_proj\.weight_scale.*no quantization_config"),
+    "nvfp4": (nvfp4, None, "the algorithm NVFP4"),
+    "missing norm": (without("model.norm.weight"), None, "lacks these tensors"),
+    "missing in a layer": (without(f"{UP}.weight"), None, "lacks these tensors"),
+    "missing layer": (with_config(num_hidden_layers=3), None, "lacks these tensors"),
+    "misshapen head": (with_tensors({"lm_head.weight": torch.ones(9, 64)}), None, "has the shape"),
+    "misshapen in a layer": (with_tensors({f"{UP}.weight": torch.ones(9, 64)}), None, "has the shape"),
+    "unread bias": (with_tensors({"model.norm.bias": torch.ones(64)}), None, "would leave unread"),
+    "unread scale": (with_tensors({f"{UP}.scale": torch.ones(1)}), None, "would leave unread"),
+    "unread layer": (with_config(num_hidden_layers=1), None, "would leave unread"),
+    "adapter of a wider base": (adapter_of_another(hidden_size=128), None, "the model need"),
+    "adapter of a deeper base": (adapter_of_another(num_hidden_layers=3), None, "match nothing"),
     "tagger": (tagger, None, "BertForTokenClassification.*trained for none of these$"),
     "tagger as classifier": (decoder_tagger, CLASSIFY, "head was trained for another task"),
     "no head": (with_config(), CLASSIFY, "no trained classification head"),
@@ -122,21 +157,9 @@ def test_every_command_gives_the_same_refusal(name, tiny_llama, tmp_path, capsys
         assert str(served.value) in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda tensors: tensors.pop("model.norm.weight"), "lacks these tensors"),
-        (lambda tensors: tensors.update({"lm_head.weight": torch.ones(9, 64)}), "has the shape"),
-        (lambda tensors: tensors.update({"model.norm.bias": torch.ones(64)}), "would leave unread"),
-    ],
-)
-def test_deploy_holds_the_headers_against_the_model(change, cause, tiny_llama, tmp_path):
-    settings = Settings(model=str(changed_copy(tiny_llama, tmp_path / "model", tensors=change)))
-    with pytest.raises(ModelError, match=cause) as served:
-        Runtime(settings)
-    with pytest.raises(ModelError) as deployed:
-        read_bundle(settings)
-    assert str(deployed.value) == str(served.value)
+def test_an_odd_checkpoint_that_loads_is_not_refused(tiny_llama, tmp_path):
+    with_tensors({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})(tiny_llama, tmp_path / "m")
+    assert marula("inspect", tmp_path / "m") == 0
 
 
 def test_export_does_not_pass_a_tagger_off_as_a_classifier(tiny_llama, tmp_path, capsys):
@@ -145,15 +168,20 @@ def test_export_does_not_pass_a_tagger_off_as_a_classifier(tiny_llama, tmp_path,
     assert "head was trained for another task" in capsys.readouterr().err
 
 
-def test_a_remote_model_is_refused_before_it_is_fetched(tiny_llama, tmp_path, monkeypatch, capsys):
-    float8(tiny_llama, tmp_path / "model")
+@pytest.mark.parametrize("name", ["float8", "missing in a layer"])
+def test_a_remote_model_is_refused_before_it_is_fetched(name, tiny_llama, tmp_path, monkeypatch, capsys):
+    build, _, cause = REFUSED[name]
+    build(tiny_llama, tmp_path / "model")
+    monkeypatch.setattr(GcsSource, "download", lambda *_: pytest.fail("it was fetched"))
     monkeypatch.setenv("MARULA_CACHE_DIR", str(tmp_path / "cache"))
     with FakeGcs() as bucket:
         bucket.redirect(monkeypatch)
         uri = bucket.put_folder("gs://models/float8", tmp_path / "model")
         assert marula("pack", uri, "-o", tmp_path / "out.mar") != 0
-    assert "weight_scale" in capsys.readouterr().err
-    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+        for owns_process in (False, True):
+            with pytest.raises(ModelError, match=cause) as served:
+                Runtime(Settings(model=uri, cache_dir=tmp_path / "cache"), owns_process=owns_process)
+    assert str(served.value) in capsys.readouterr().err
 
 
 def test_a_model_with_its_own_code_is_packed_and_inspect_names_the_switch(tiny_llama, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Runs the server's own start-up checks on a model that has its real shapes and no weights."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +19,43 @@ from ..quantization.base import choose_mode, stored_config
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import Source
 from ..storage.selection import is_weights
-from ..tasks.base import ModelSpec
-from ..tasks.pipelines.preprocessors import load_preprocessors
-from ..tasks.seq2seq.languages import Languages
+from ..weights.configs import CONFIG, source_config
+from .base import ModelSpec
+from .pipelines.preprocessors import load_preprocessors
+from .seq2seq.languages import Languages
 
 
-def rehearse(settings: Settings, task: str, model: Source) -> Json:
-    """Raise what the container would, or return the options that a request to this model must have."""
-    # A model's own code is trusted to run in the container, which does not mean on this machine.
-    if not describe(task).auto_class or settings.trust_remote_code:
+def rehearse(settings: Settings, task: str, model: Source, adapters: Mapping[str, Source]) -> Json:
+    """Raise what the server would, or return the options that a request to this model must have."""
+    sources = [model, *adapters.values()]
+    # A model's own code is trusted to run on the server, which does not mean on this machine.
+    if not describe(task).auto_class or (settings.trust_remote_code and any(map(_has_code, sources))):
         return {}
-    adapters = {name: settings.fetcher().model(uri) for name, uri in settings.named_adapters.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in model.files:
-            if "/" not in name and not is_weights(name):
-                Path(folder, name).write_bytes(model.read(name))
-        spec = ModelSpec(Path(folder), settings, torch.device("cpu"), torch.float32, adapters)
+    settings = settings.model_copy(update={"trust_remote_code": False})
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [_copy(each, Path(scratch, f"{n}.files")) for n, each in enumerate(sources)]
+        named = dict(zip(adapters, folders[1:], strict=True))
+        spec = ModelSpec(folders[0], settings, torch.device("cpu"), torch.float32, named)
         try:
             return _check(spec, task, model)
         except MarulaError as error:
-            raise type(error)(str(error).replace(folder, model.uri)) from error
+            message = str(error)
+            for folder, source in zip(folders, sources, strict=True):
+                message = message.replace(str(folder), source.uri)
+            raise type(error)(message) from error
+
+
+def _has_code(source: Source) -> bool:
+    return any("auto_map" in source_config(source, name) for name in (CONFIG, "tokenizer_config.json"))
+
+
+def _copy(source: Source, folder: Path) -> Path:
+    """All at its top level but a model's weights."""
+    folder.mkdir()
+    for name in source.files:
+        if "/" not in name and (name.startswith("adapter_model.") or not is_weights(name)):
+            (folder / name).write_bytes(source.read(name))
+    return folder
 
 
 def _check(spec: ModelSpec, task: str, model: Source) -> Json:
