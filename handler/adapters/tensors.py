@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from ..errors import ModelError
 from ..storage.progress import abridge
+from ..weights.formats import COMPILED_PREFIX
 from .config import AdapterConfig
 
 Tensors = dict[str, torch.Tensor]
@@ -72,7 +73,7 @@ def read_tensors(folder: Path) -> Tensors:
         raise ModelError(f"{path} holds no named tensors; save the adapter again")
     if broken := [key for key, tensor in tensors.items() if not tensor.float().isfinite().all()]:
         raise ModelError(f"{path} holds NaN or infinity in {some(broken)}; its training diverged")
-    return tensors
+    return {key.replace(COMPILED_PREFIX, ""): tensor for key, tensor in tensors.items()}
 
 
 def sort_tensors(tensors: Tensors, config: AdapterConfig, rename: Callable[[str], str] = str) -> SavedTensors:

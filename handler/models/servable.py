@@ -62,7 +62,7 @@ def check_servable(settings: Settings, model: Source, adapters: Mapping[str, Sou
         raise _cannot_do(model, config, task)
     if is_pipeline:
         for folder in {each.folder for each in weight_sets(model)}:
-            refuse_undescribed_scales(model, stored_tensor_names(model, folder), folder)
+            refuse_undescribed_scales(model, folder)
     elif task.auto_class:
         _check_model(settings, model, config, task, bool(adapters or settings.adapter_root))
         for source in adapters.values():
@@ -85,7 +85,7 @@ def _check_model(
     own_code = config["auto_map"] if isinstance(config.get("auto_map"), dict) else {}
     if not (own_code and settings.trust_remote_code):
         _check_class(model, config, task, bool(own_code))
-        refuse_undescribed_scales(model, tensors)
+        refuse_undescribed_scales(model)
     stored = stored_quantization(model)
     mode = quantization_to_use(settings.quantization, stored)
     if stored and mode not in QUANTIZATION_MODES.names() and not known.knows_quantization(str(mode)):

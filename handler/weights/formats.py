@@ -61,7 +61,7 @@ def adapter_tensors(source: Source) -> list[Tensor]:
     return [tensor for each in sets for tensor in tensors_of(read_headers(source, each))]
 
 
-def refuse_undescribed_scales(source: Source, tensors: list[str], folder: str = "") -> None:
+def refuse_undescribed_scales(source: Source, folder: str = "") -> None:
     """Without a `quantization_config`, the libraries cast quantized weights and drop their scales."""
     config = source_config(source, posixpath.join(folder, CONFIG))
     stored = stored_quantization(source, folder)
@@ -71,7 +71,7 @@ def refuse_undescribed_scales(source: Source, tensors: list[str], folder: str = 
                 f"{source.uri} is quantized by MLX. Give the model that it was made from, or undo that "
                 "with `mlx_lm.convert --dequantize`."
             )
-    elif not stored and (scales := sorted(filter(_QUANTIZED.search, tensors))):
+    elif not stored and (scales := _quantized_tensors(source, folder)):
         beside = [name for name in _SIDE_FILES if name in (*source.files, *source.skipped)]
         raise ModelError(
             f"{source.uri} holds quantized weights ({abridge(scales)}), but its {CONFIG} has no "
@@ -79,3 +79,13 @@ def refuse_undescribed_scales(source: Source, tensors: list[str], folder: str = 
             + (f"Marula does not read {beside[0]}. " if beside else "")
             + "Give the plain model, or a checkpoint that transformers loads."
         )
+
+
+def _quantized_tensors(source: Source, folder: str) -> list[str]:
+    """The scales, or else the weights that mean nothing without any."""
+    tensors = stored_tensors(source, folder)
+    # A denoiser or its text encoder is often just cast to FP8. A language model's FP8 is always scaled.
+    codes = ("I8", "U8") if folder else ("I8", "U8", "F8")
+    return sorted(each.name for each in tensors if _QUANTIZED.search(each.name)) or sorted(
+        each.name for each in tensors if each.name.endswith(".weight") and each.dtype.startswith(codes)
+    )

@@ -27,16 +27,14 @@ def is_odd_checkpoint(tensors: list[Tensor], config: Config) -> bool:
     """For weights that are not quantized."""
     inner = config.get("text_config")
     text = config | inner if isinstance(inner, dict) else config
-    return bool(tensors) and (
-        any(map(_is_leftover, tensors)) or _has_odd_layers(tensors, config) or _has_odd_ends(tensors, text)
-    )
+    # A config that leaves its sizes to the defaults gives nothing to compare with.
+    if not (tensors and (counts := set(_layer_counts(config)))):
+        return False
+    has_leftovers = any(_LEFTOVER.search(each.name) for each in tensors)
+    return has_leftovers or _has_odd_layers(tensors, counts) or _has_odd_ends(tensors, text)
 
 
-def _is_leftover(tensor: Tensor) -> bool:
-    return bool(_LEFTOVER.search(tensor.name)) or tensor.dtype.startswith(("F8", "I8"))
-
-
-def _has_odd_layers(tensors: list[Tensor], config: Config) -> bool:
+def _has_odd_layers(tensors: list[Tensor], counts: set[int]) -> bool:
     """Whether a layer is missing or extra, or differs from its like by a tensor or a shape."""
     shapes: dict[tuple[str, str], set[tuple[int, ...]]] = defaultdict(set)
     stacks: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
@@ -48,10 +46,10 @@ def _has_odd_layers(tensors: list[Tensor], config: Config) -> bool:
         return False
     # Smaller stacks, such as a projector's, follow no rule.
     main, layers = max(stacks.items(), key=lambda stack: sum(map(len, stack[1].values())))
-    kinds, counts = set(map(frozenset, layers.values())), set(_layer_counts(config))
+    kinds = set(map(frozenset, layers.values()))
     return (
         len(layers) != max(layers) + 1
-        or (bool(counts) and len(layers) not in counts)
+        or len(layers) not in counts
         or any(one < other for one in kinds for other in kinds)
         or any(len(each) > 1 for (stack, _), each in shapes.items() if stack == main)
     )

@@ -88,6 +88,13 @@ def without(name):
     return lambda base, at: changed_copy(base, at, tensors=lambda own: own.pop(name))
 
 
+def without_scales(dtype):
+    def quantize(tensors):
+        tensors[f"{UP}.weight"] = (100 * tensors[f"{UP}.weight"]).to(dtype)
+
+    return lambda base, at: changed_copy(base, at, tensors=quantize)
+
+
 def nvfp4(base, at):
     float8(base, at)
     (at / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
@@ -106,6 +113,8 @@ UP = "model.layers.1.mlp.up_proj"
 CLASSIFY = "text-classification"
 REFUSED = {
     "float8": (float8, None, r"down_proj\.weight_scale.*no quantization_config"),
+    "float8 alone": (without_scales(torch.float8_e4m3fn), None, "up_proj.weight.*without their scales"),
+    "int8 alone": (without_scales(torch.int8), None, "up_proj.weight.*without their scales"),
     "nvfp4": (nvfp4, None, "the algorithm NVFP4"),
     "missing norm": (without("model.norm.weight"), None, "lacks these tensors"),
     "missing in a layer": (without(f"{UP}.weight"), None, "lacks these tensors"),

@@ -72,6 +72,8 @@ def chain(length, link=lambda target: target):
         },
         {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
+        {"type": "integer", "minimum": 2**62 + 1},
+        {"type": "integer", "exclusiveMaximum": -ID},
         {"type": "integer", "minimum": 10**17 + 1, "maximum": 10**17 + 63},
         {"type": "integer", "exclusiveMinimum": -(10**17) - 96, "exclusiveMaximum": -(10**17)},
         {"type": "number", "minimum": -1.7976931348623157e308, "maximum": 3.4e38, "multipleOf": 1},
