@@ -9,6 +9,7 @@ import typer
 from ..settings import load_settings
 from ..storage.progress import format_size
 from ..storage.publish import check_target, disk_errors, publish
+from ..storage.selection import MODEL_CONFIGS
 from ..storage.uris import local_path
 from ..weights.checks import check_listing
 from .options import AsJson, Force, fetching_environment
@@ -27,7 +28,10 @@ def command(
     inputs = [path] if (path := local_path(uri)) else []
     check_target(folder, force, inputs)
     source = load_settings(environ=fetching_environment()).fetcher().source(uri, everything)
-    if not everything and (source.skipped or len(source.files) != 1):
+    # A lone config is what a push that broke off leaves, unless it was asked for by name.
+    first, *others = source.files or [""]
+    is_one_file = not (others or source.skipped) and (first not in MODEL_CONFIGS or uri.endswith(first))
+    if not (everything or is_one_file):
         check_listing(source)
     with publish(folder, force, inputs=inputs, resume=True) as partial, disk_errors(uri, folder):
         source.download(partial)

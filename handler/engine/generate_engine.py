@@ -69,6 +69,10 @@ class Generation:
         return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=logits.device)[:, None], 1)
 
 
+def _is_dynamic_rope(module: Any) -> bool:
+    return getattr(module, "rope_type", None) == "dynamic" and hasattr(module, "original_max_seq_len")
+
+
 def leave_sampling_to_marula(model: Any) -> None:
     """With no stop token and no rule of its own, `generate` only runs the model."""
     model.generation_config = GenerationConfig(use_cache=True, do_sample=False)
@@ -89,6 +93,7 @@ class GenerateEngine:
         self.context_length = context_length
         self._model, self._bank, self._batches, self._reason = model, bank, batches, reason
         self._interleaves = interleaves
+        self._dynamic_ropes = [m for m in model.modules() if _is_dynamic_rope(m)]
         self._waiting: list[Sequence] = []
         self._waited = 0
         self._groups: dict[Generation, list[Sequence]] = {}
@@ -145,9 +150,15 @@ class GenerateEngine:
             following = sequence.tokens[len(scores) + 1 : len(scores) + 1 + MAX_SCORED_ROWS]
             ids = torch.tensor([sequence.tokens[: len(scores) + len(following)]], device=self._model.device)
             fewer = {"logits_to_keep": len(following)} if keeps_some else {}
+            self._reset_rope()
             with self._bank.route([(sequence.adapter, 1)]):
                 logits = self._model(input_ids=ids, use_cache=False, **fewer).logits[0, -len(following) :]
             scores += token_logprobs(logits[:, : sampling.vocabulary], following, sampling.logprobs or 0)
+
+    def _reset_rope(self) -> None:
+        """Dynamic RoPE keeps the scaling of the longest sequence that it has seen, whoever sent that."""
+        for rope in self._dynamic_ropes:
+            rope.inv_freq, rope.max_seq_len_cached = rope.original_inv_freq, rope.original_max_seq_len
 
     def _may_share(self, group: list[Sequence]) -> bool:
         """A finished row runs on to the group's end, so it too must stay within the context."""
@@ -164,6 +175,7 @@ class GenerateEngine:
         live = {row: sequence for row, sequence in enumerate(group) if sequence in self._live}
         started = any(len(sequence.tokens) > sequence.prompt_length for sequence in live.values())
         tokens = [live[row].tokens[-1] if row in live else 0 for row in range(len(group))]
+        self._reset_rope()
         with self._bank.route((each.adapter if row in live else None, 1) for row, each in enumerate(group)):
             logits = generation.advance(tokens if started else None)
         draws = [Draw(each.sampling, each.tokens, each.prompt_length) for each in live.values()]

@@ -8,5 +8,9 @@ from .fp8 import Fp8Checkpoint
 
 
 class ModelOpt(Fp8Checkpoint):
+    def variant(self) -> str | None:
+        """Other algorithms are refused when the mode is chosen."""
+        return None
+
     def _leave_to_transformers(self, load: Load, reason: str) -> Any:
         raise unreadable_modelopt(reason)

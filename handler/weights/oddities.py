@@ -98,7 +98,7 @@ def is_odd_adapter(adapter: list[Tensor], config: Config, base: list[Tensor], qu
     for tensor in adapter:
         if part := _LORA.fullmatch(tensor.name):
             pairs[part[1]][part[2]] = tensor.shape
-    if adapter and not pairs and config.get("peft_type") == "LORA":
+    if not pairs and any("lora_" in tensor.name for tensor in adapter):
         return True
     for name, pair in pairs.items():
         match pair:

@@ -92,6 +92,16 @@ def test_a_trainers_own_notes_change_nothing(version, folder, tiny_llama):
     assert all(torch.equal(noted[module].low_rank.b, edit.low_rank.b) for module, edit in plain.items())
 
 
+@pytest.mark.parametrize("start", ["_orig_mod.base_model.model.", "base_model.model._orig_mod."])
+def test_the_names_of_a_compiled_model_change_nothing(start, folder, tiny_llama):
+    bank, path = AdapterBank(tiny.reference_model(tiny_llama)), folder / "adapter_model.safetensors"
+    plain = bank.load("plain", folder).edits
+    tensors = {key.replace("base_model.model.", start): each.clone() for key, each in load_file(path).items()}
+    save_file(tensors, path)
+    compiled = bank.load("compiled", folder).edits
+    assert all(torch.equal(compiled[module].low_rank.b, edit.low_rank.b) for module, edit in plain.items())
+
+
 def test_every_option_of_the_known_peft_is_accounted_for():
     """An option that no list names would pass for a trainer's note."""
     lists = (config._INERT_OPTIONS, config._OPTIONS_TO_MERGE, config._UNSUPPORTED_OPTIONS)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from marula.adapters.bank import AdapterBank
 from marula.archive.references.with_peft import apply_adapter
-from marula.models import loading
+from marula.models import dry_run, loading
 from marula.text import generation_defaults
 from tests import tiny
 from tests.adapters.models import CASES, CLASSES, both_classes
@@ -113,7 +113,8 @@ def test_a_tensor_that_neither_side_reads_is_not_verified(
     key = next(key for key in tensors if "q_proj" in key) + "_gain"
     save_file(tensors | {key: torch.ones(1)}, path, {"format": "pt"})
     load = AdapterBank.load
-    monkeypatch.setattr(loading, "refuse_unread", lambda *_: None)
+    for module in (loading, dry_run):
+        monkeypatch.setattr(module, "refuse_unread", lambda *_: None)
     monkeypatch.setattr(AdapterBank, "load", lambda self, name, _: load(self, name, tiny_adapters["two"]))
     _, checks = verify(pack(tmp_path, model, "--adapter", adapter), *SHORT)
     assert checks["answers of default"]["status"] == "unchecked"

@@ -110,6 +110,16 @@ def test_scaled_rope_stretches_the_context(kind, tmp_path):
     assert texts_of(runtime, prompts, max_tokens=20) == expected
 
 
+def test_dynamic_rope_is_scaled_for_each_sequence_on_the_fallback_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("marula.engine.build._fastest_model", lambda *given: given[-1].append("of this test"))
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    folder = tiny.causal_lm(tmp_path, max_position_embeddings=48, rope_parameters=rope)
+    runtime, prompts = runtime_for(folder), [tiny.TEXT[:size] for size in (260, 150)]
+    assert path_of(runtime) == "generate"
+    expected = [tiny.reference_texts(folder, [prompt], 12)[0] for prompt in prompts]
+    assert texts_of(runtime, prompts, max_tokens=12) == expected
+
+
 def test_a_fallback_is_a_warning_and_shows_in_the_facts(tmp_path, caplog):
     runtime = runtime_for(tiny.causal_lm(tmp_path, "bloom"))
     engine = runtime.describe()["engine"]

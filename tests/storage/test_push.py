@@ -115,6 +115,12 @@ def test_a_first_push_that_broke_off_is_not_fetched(gcs, tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_config_that_arrived_before_its_weights_is_not_fetched(gcs, tmp_path):
+    gcs.put(f"{URI}/adapter_config.json", b"{}")
+    assert marula("fetch", URI, tmp_path / "out") == 1
+    assert marula("fetch", f"{URI}/adapter_config.json", tmp_path / "out") == 0
+
+
 def test_a_bucket_with_a_customer_managed_key(gcs, folder, fetcher):
     gcs.customer_keyed.add("bucket")
     push(folder, URI)
