@@ -33,7 +33,8 @@ class CompressedTensors(CheckpointMode):
             return "transforms"
         if (self.stored.get("sparsity_config") or {}).get("format", "dense") != "dense":
             return "sparse weights"
-        if not self._schemes or self.stored.get("quantization_status", "compressed") != "compressed":
+        # `quantization_status` does not tell: earlier releases wrote "frozen" beside compressed weights.
+        if not self._schemes:
             return "no compressed weights"
         for scheme in self._schemes:
             layout, weights = scheme.get("format") or self.stored.get("format"), scheme["weights"]

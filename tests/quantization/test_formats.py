@@ -167,6 +167,15 @@ def test_scales_that_do_not_fit_the_config_are_refused(tmp_path):
         load(changed_copy(FORMATS / "block-fp8-experts", tmp_path / "copy", change))
 
 
+@pytest.mark.parametrize("name", ["fp8-dynamic", "w8a8"])
+def test_the_status_that_earlier_releases_wrote_is_read_too(tmp_path, name):
+    def change(config):
+        config["quantization_config"]["quantization_status"] = "frozen"
+
+    model, wanted = load(changed_copy(FORMATS / name, tmp_path / "copy", change)), expected(name)
+    assert distance(model(wanted["input_ids"]).logits, wanted["weight_only"]) < 0.001
+
+
 def test_rotated_weights_go_to_transformers_which_names_its_package(tmp_path):
     def change(config):
         config["quantization_config"]["transform_config"] = {"config_groups": {}}
