@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ..adapters.adapter import Edit, LowRank
 from ..adapters.bank import Adapter
+from ..kernels.device_gemm import unrounded_inputs
 from ..kernels.interface import BLOCK
+from ..kernels.linear import rounds_inputs
 from ..models.check import require_same
 from ..models.paged_model import TRACED_TOKENS, PagedModel, float32_activations
 from ..models.parts.projection import is_projection
@@ -38,7 +40,7 @@ class Trial:
     """It must be made while the model is still plain. Without a trace, the short prompt has no LoRA."""
 
     def __init__(self, model: Any, trace: Call | None, context_length: int, exact: bool) -> None:
-        self._model, self._exact = model, exact
+        self._model, self._exact, self._rounds_inputs = model, exact, rounds_inputs(model)
         self._long = max(_SHORT, min(BLOCK + 1, context_length - 1))
         vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
         # The lowest ids are special, and some models count positions otherwise after a padding token.
@@ -48,6 +50,7 @@ class Trial:
         # [step, sequence, vocabulary]
         self._expected = self._plain_logits(widened=trace is not None and model.device.type == "cpu")
 
+    @unrounded_inputs()
     def _plain_logits(self, widened: bool) -> Tensor:
         with ExitStack() as hooks:
             if widened:
@@ -75,6 +78,7 @@ class Trial:
         logits = self._model(input_ids=ids, use_cache=False, **fewer).logits
         return logits[0, -2:]
 
+    @unrounded_inputs()
     def check(self, runner: ModelRunner, with_lora: bool = True) -> None:
         """Prefill of two prompts in one step, and then a decode step."""
         adapter, projections = Adapter("trial", Path(), self._edits), runner.model.projections
@@ -85,6 +89,8 @@ class Trial:
             Sequence(self._tokens[:_SHORT], 2, SamplingParams(), adapter, source=self._source),
         ][: 1 + with_lora]
         projections.set_adapters([adapter] if with_lora else [])
+        # A graph repeats what it captured, so its inputs are rounded even here.
+        fp8_inputs = runner.graphs is not None and self._rounds_inputs
         for sequence in pair:
             runner.cache.open(sequence)
         try:
@@ -92,7 +98,7 @@ class Trial:
                 chunks = [Chunk(sequence, sequence.uncomputed) for sequence in pair]
                 for sequence in pair:
                     runner.cache.extend(sequence, len(sequence.tokens))
-                require_same(runner(chunks), expected[: len(pair)], self._exact)
+                require_same(runner(chunks), expected[: len(pair)], self._exact, fp8_inputs)
                 for chunk in chunks:
                     runner.cache.advance(chunk.sequence, chunk.count)
                     chunk.sequence.tokens = self._tokens[: chunk.sequence.computed + 1]
@@ -101,6 +107,7 @@ class Trial:
             for sequence in pair:
                 runner.cache.close(sequence)
 
+    @unrounded_inputs()
     def check_padding(self) -> bool:
         """Whether `generate` gives a short prompt the same logits beside a long one as alone."""
         short = self._last_two_logits(_SHORT + 1)[1]

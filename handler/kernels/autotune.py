@@ -1,7 +1,9 @@
 """Choosing between ways to compute one thing, by a quick timing on the GPU that will run them."""
 
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -19,11 +21,22 @@ _TRIALS = 3
 _CACHE_SWEEPS = 8
 
 _winners: dict[tuple[torch.device, Hashable], Any] = {}
+_timing = ContextVar("timing", default=True)
 
 
 def can_time(device: torch.device) -> bool:
     """Timing waits for the GPU, which is forbidden while a CUDA graph is captured."""
-    return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    return _timing.get() and device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def untimed() -> Iterator[None]:
+    """For made-up calls, whose kernels would be compiled and timed for nothing."""
+    before = _timing.set(False)
+    try:
+        yield
+    finally:
+        _timing.reset(before)
 
 
 def fastest(key: Hashable, device: torch.device, candidates: Mapping[Name, Callable[[], Tensor]]) -> Name:
@@ -34,7 +47,7 @@ def fastest(key: Hashable, device: torch.device, candidates: Mapping[Name, Calla
     """
     trusted, *challengers = candidates
     if (device, key) not in _winners and challengers and can_time(device):
-        expected = candidates[trusted]().to(torch.float32, copy=True)
+        expected = candidates[trusted]().clone()
         times = {trusted: _MARGIN * _milliseconds(candidates[trusted], device)}
         for name in challengers:
             if _agrees(candidates[name], expected, f"{name} for {key}"):
@@ -47,13 +60,20 @@ def fastest(key: Hashable, device: torch.device, candidates: Mapping[Name, Calla
 
 def _agrees(candidate: Callable[[], Tensor], expected: Tensor, title: str) -> bool:
     try:
-        if (candidate().float() - expected).norm() <= _TOLERANCE * expected.norm():
+        if _is_near(candidate(), expected):
             return True
         log.warning("The kernel %s answers wrongly here, so it is not used", title)
     # Triton's errors, such as too little shared memory, have no base class in common with torch's.
     except Exception as error:
         log.debug("The kernel %s does not run here: %s", title, error)
     return False
+
+
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    """Whole numbers name things, such as tokens, so one that is nearly right is wrong."""
+    if not expected.is_floating_point():
+        return torch.equal(found, expected)
+    return bool((found.float() - expected).norm() <= _TOLERANCE * expected.float().norm())
 
 
 def _milliseconds(candidate: Callable[[], Tensor], device: torch.device) -> float:

@@ -2,7 +2,9 @@
 
 import functools
 from bisect import bisect_left
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -24,6 +26,18 @@ _MOST_TIMED_WEIGHT_ROWS = 1024
 # The time of torch's int4 kernel grows with the rows, so it never wins above this.
 _MOST_INT4_MM_ROWS = 256
 
+_rounding = ContextVar("rounding", default=True)
+
+
+@contextmanager
+def unrounded_inputs() -> Iterator[None]:
+    """For comparing two ways to run a model. Rounding to FP8 sets right ones a tenth apart, or more."""
+    before = _rounding.set(False)
+    try:
+        yield
+    finally:
+        _rounding.reset(before)
+
 
 class DeviceGemm:
     """The first call times the ways for every number of rows, so that no later one has to."""
@@ -33,9 +47,9 @@ class DeviceGemm:
         self._triton = triton_gemm(self._device)
         self._chosen: list[Way] = []
         # Decided by the card alone, so that a row is rounded in the same way whatever rows are beside it.
-        self._fp8_inputs = (
+        self.rounds_inputs = (
             matrix.fp8_inputs
-            and (matrix.group_size, matrix.dtype) == (0, torch.bfloat16)
+            and (matrix.format, matrix.group_size, matrix.dtype) == ("fp8", 0, torch.bfloat16)
             and matrix.in_features % 16 == matrix.out_features % 16 == 0
             and _has_fp8_tensor_cores(self._device)
         )
@@ -50,13 +64,15 @@ class DeviceGemm:
                 self._int4_mm(x[:1].contiguous())
         size = min(bisect_left(_ROW_COUNTS, len(x)), len(_ROW_COUNTS) - 1)
         way = self._chosen[size] if self._chosen else next(iter(self.ways(len(x)).values()))
+        if self.rounds_inputs and not _rounding.get():
+            way = self._dequantizing
         # A CPU computes in the inputs' type, which may be wider than the model's.
         return way((x if x.is_cpu else x.to(self.matrix.dtype)).contiguous())
 
     def ways(self, rows: int) -> dict[Hashable, Way]:
         """PyTorch's own way comes first."""
         matrix, triton = self.matrix, self._triton
-        ways: dict[Hashable, Way] = {"torch": self._fp8_mm if self._fp8_inputs else self._dequantizing}
+        ways: dict[Hashable, Way] = {"torch": self._fp8_mm if self.rounds_inputs else self._dequantizing}
         whole_tiles = matrix.in_features % TILE_COLUMNS == matrix.out_features % TILE_ROWS == 0
         known_groups = matrix.group_size in (32, 64) or matrix.group_size % TILE_COLUMNS == 0
         if matrix.format == "int4" and whole_tiles and known_groups and rows <= _MOST_INT4_MM_ROWS:
@@ -75,8 +91,9 @@ class DeviceGemm:
     def _choose(self, rows: int) -> Way:
         matrix, ways = self.matrix, self.ways(rows)
         count = min(rows, max(1, _MOST_TIMED_OUTPUTS // matrix.out_features))
-        x = sample_rows(count, matrix.in_features, matrix.dtype, self._device)
-        candidates = {name: functools.partial(way, x) for name, way in ways.items()}
+        # Made on demand, as most layers have a shape that has been timed.
+        x = functools.cache(lambda: sample_rows(count, matrix.in_features, matrix.dtype, self._device))
+        candidates = {name: functools.partial(lambda way: way(x()), way) for name, way in ways.items()}
         return ways[fastest(("gemm", matrix.kind, matrix.out_features, rows), self._device, candidates)]
 
     def _dequantizing(self, x: Tensor) -> Tensor:
@@ -84,7 +101,7 @@ class DeviceGemm:
         return linear(x, self.dense(x.dtype), None if bias is None else bias.to(x.dtype))
 
     def _fused(self, x: Tensor, tiling: object, splits: int) -> Tensor:
-        x, x_scales = self._to_fp8(x) if self._fp8_inputs else (x, None)
+        x, x_scales = self._to_fp8(x) if self.rounds_inputs else (x, None)
         out: Tensor = self._triton.gemm(x, x_scales, self.matrix, tiling, splits)
         return out
 
@@ -138,7 +155,7 @@ def _has_fp8_tensor_cores(device: torch.device) -> bool:
     x = sample_rows(32, 64, torch.bfloat16, device)
     codes, scales = rows_to_fp8(x)
     try:
-        found = fp8_mm(codes, scales, codes, scales.view(1, -1), None)
+        found = fp8_mm(codes, scales, codes, scales.view(1, -1), x.new_zeros(len(x)))
     # This is how torch says that a card, or its build for it, lacks the kernel.
     except (RuntimeError, ValueError):
         return False

@@ -75,11 +75,15 @@ class DeviceExperts:
                 ways[tiling] = functools.partial(
                     run_experts, gate_up=gate_up, down=down, gate=self._gate, tiling=tiling
                 )
-        x = sample_rows(tokens, gate_up.in_features, down.dtype, device)
-        shares, chosen = (1e4 * sample_rows(tokens, down.experts, torch.float32, device)).sin().topk(top_k)
-        trials = {
-            name: functools.partial(way, x, chosen, shares.to(share_type)) for name, way in ways.items()
-        }
+
+        # Made on demand, as most blocks have a shape that has been timed.
+        @functools.cache
+        def sample() -> tuple[Tensor, Tensor, Tensor]:
+            scores = (1e4 * sample_rows(tokens, down.experts, torch.float32, device)).sin()
+            shares, chosen = scores.topk(top_k)
+            return sample_rows(tokens, gate_up.in_features, down.dtype, device), chosen, shares.to(share_type)
+
+        trials = {name: functools.partial(lambda way: way(*sample()), way) for name, way in ways.items()}
         return ways[fastest(("experts", gate_up.kind, down.kind, top_k, tokens), device, trials)]
 
     def in_torch(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

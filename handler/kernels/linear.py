@@ -164,6 +164,11 @@ def pack_linears(
             trim_heap()
 
 
+def rounds_inputs(model: nn.Module) -> bool:
+    """Whether any layer rounds its inputs to FP8."""
+    return any(isinstance(each, DeviceLinear) and each.gemm.rounds_inputs for each in model.modules())
+
+
 def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
     """On several GPUs, a module has a hook that brings its inputs to it."""
     old = model.get_submodule(name)

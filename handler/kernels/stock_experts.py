@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .autotune import untimed
 from .device_gemm import sample_rows
 from .experts import InputScaledMoe, PackedExperts
 from .formats import Weights
@@ -102,8 +103,9 @@ class StockExperts:
         packed = PackedExperts(gate_up, down, self.gate, self.count, dtype)
         return packed if self.replaced is self.experts else InputScaledMoe(self.replaced, packed).eval()
 
+    @untimed()
     def agrees(self, replacement: Callable[..., Any]) -> bool:
-        """Try both on a few rows."""
+        """Try both on a few rows, which choose two experts each, whatever the model's own number."""
         like = self.experts.down_proj
         x = sample_rows(3, self.shapes["down_proj"][0], like.dtype, like.device)
         if self.replaced is self.experts:

@@ -4,10 +4,19 @@ import itertools
 
 import pytest
 import torch
+from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
+from marula.adapters.bank import AdapterBank
+from marula.engine import build
+from marula.engine.paged_engine import PagedEngine
 from marula.kernels import autotune, device_gemm, experts
+from marula.kernels.cpu.matrix import PanelMatrix
 from marula.kernels.device_matrix import DeviceMatrix
 from marula.kernels.formats import Weights
+from marula.kernels.linear import pack_linears, rounds_inputs
+from marula.kernels.stock_experts import StockExperts
+from marula.settings import Settings
 from tests.kernels.expert_cases import random_case
 from tests.kernels.row_cases import assert_near
 from tests.kernels.weight_cases import random_weights
@@ -46,6 +55,12 @@ def test_a_kernel_that_is_wrong_or_fails_never_wins(later_is_faster):
     assert autotune.fastest("key", CPU, candidates) == "right"
 
 
+def test_a_token_that_is_nearly_right_is_wrong(later_is_faster):
+    tokens = torch.tensor([50_000, 90_000])
+    candidates = {"trusted": lambda: tokens, "right": tokens.clone, "next": lambda: tokens + 1}
+    assert autotune.fastest("key", CPU, candidates) == "right"
+
+
 def test_the_winner_is_remembered_for_when_nothing_can_be_timed(later_is_faster, monkeypatch):
     autotune.fastest("timed", CPU, dict.fromkeys("ab", lambda: ONES))
     monkeypatch.setattr(autotune, "can_time", lambda device: False)
@@ -68,6 +83,42 @@ def test_torchs_fp8_gemm_rounds_each_row_by_itself(monkeypatch):
     layer, exact = device_gemm.DeviceGemm(weights), x.float() @ weights.unpack().dense(torch.float32).T + bias
     assert 0.01 < (layer(x) - exact).norm() / exact.norm() < 0.05
     torch.testing.assert_close(layer(torch.cat((x, 1000 * x)))[:3], layer(x))
+
+
+def test_a_timed_shape_needs_no_sample(later_is_faster, monkeypatch):
+    matrix = DeviceMatrix.of(random_weights("int4", 16, 128, 32, True)[0], torch.float32)
+    monkeypatch.setattr(device_gemm, "_ROW_COUNTS", (2,))
+    device_gemm.DeviceGemm(matrix)(x := torch.randn(5, 128))
+    monkeypatch.setattr(device_gemm, "sample_rows", lambda *_: pytest.fail("it made a sample"))
+    device_gemm.DeviceGemm(matrix)(x)
+
+
+def test_the_probe_of_stock_experts_times_nothing(monkeypatch):
+    config = MixtralConfig(hidden_size=16, intermediate_size=16, num_local_experts=4)
+    stock, timed = StockExperts.find(MixtralExperts(config)), []
+
+    def replacement(*arguments):
+        timed.append(autotune.can_time(torch.device("cuda")))
+        return stock.experts(*arguments)
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    stock.agrees(replacement)
+    assert timed == [False] and autotune.can_time(torch.device("cuda"))
+
+
+def test_fp8_inputs_do_not_cost_a_deep_model_the_paged_engine(monkeypatch):
+    """Rounding them amplifies each small difference between the plain model and the paged one."""
+    monkeypatch.setattr(device_gemm, "_has_fp8_tensor_cores", lambda device: True)
+    monkeypatch.setattr(PanelMatrix, "of", lambda *_: None)
+    monkeypatch.setattr(build, "native_backend", lambda device: None)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = LlamaConfig(**sizes, num_hidden_layers=12, initializer_range=0.15)
+    model = LlamaForCausalLM(config).bfloat16().eval()
+    pack_linears(model, "fp8")
+    assert rounds_inputs(model)
+    engine = build.build_engine(model, AdapterBank(model), Settings(max_model_len=64), 2, "fp8")
+    assert isinstance(engine, PagedEngine)
 
 
 def test_experts_take_the_grouped_gemm_where_it_wins(interpreted):

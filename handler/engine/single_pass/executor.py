@@ -10,6 +10,7 @@ from torch import Tensor
 from ...adapters.bank import AdapterBank
 from ...errors import MarulaError
 from ...failures import explain
+from ...kernels.device_gemm import unrounded_inputs
 from ...messages import Json
 from ...models.check import Unsupported, first_working, require_same
 from .inputs import Readout, Text
@@ -46,7 +47,7 @@ class SinglePassExecutor(Generic[Key]):
         self._rope_switch = rope.get("original_max_position_embeddings", 0)
 
         reasons: list[str] = []
-        with torch.inference_mode():
+        with torch.inference_mode(), unrounded_inputs():
             alone = [self.padded([text])[0] for text in samples]
             self._pads = bool(first_working([lambda: self._checked(self.padded, samples, alone)], []))
             self.unpadded = first_working([lambda: self._checked_unpadded(samples, alone)], reasons)
