@@ -58,7 +58,7 @@ class Runtime:
         self.task: Task = TASKS.load(self.task_name)(spec)
         self._version = version_of(spec.folder, str(self.dtype), self.settings.quantization)
         self._adapters = list(spec.adapters)
-        merged = adapter_to_merge(spec.settings, spec.adapters) is not None
+        self._merged = merged = adapter_to_merge(spec.settings, spec.adapters) is not None
         self._preparer, self._intake = Preparer(self.task, self._adapters, merged, self._root), Intake()
         for adapter, folder in spec.adapters.items():
             self._preparer.load_adapter(adapter, folder)
@@ -90,6 +90,7 @@ class Runtime:
             "precision": str(self.dtype).removeprefix("torch."),
             "device": str(self.device),
             "adapters": self._adapters,
+            "serves_base": not self._merged,
             "adapter_root": self._root is not None,
             "root_adapters": sorted(from_root),
             "adapter_versions": {name: self._preparer.versions[own] for name, own in known_as.items()},

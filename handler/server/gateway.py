@@ -6,7 +6,6 @@ import functools
 import re
 import time
 import uuid
-from importlib import resources
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -22,6 +21,7 @@ from ..protocols.routes import PREDICT_ROUTE, ROUTES, format_of_route
 from ..settings import Settings
 from ..traces import VERSION_HEADER
 from ..worker.frames import READ_SIZE, ResponseChunk
+from . import playground
 from .backend import Backend, Inbox
 from .guard import Guard
 from .metrics import Metrics
@@ -65,7 +65,7 @@ class Gateway:
         for path in filter(None, (*predict_paths, settings.predict_route)):
             app.router.add_post(path, functools.partial(self._relay, PREDICT_ROUTE))
         app.router.add_get("/metrics", self._metrics)
-        app.router.add_get("/", _playground)
+        app.add_routes(playground.routes(needs_key=bool(settings.api_key)))
         return app
 
     @web.middleware
@@ -91,7 +91,7 @@ class Gateway:
         # The pattern, because the path itself is the client's text.
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
-        if route != "/metrics" or status != 200:
+        if route not in ("/metrics", playground.FILE_ROUTE) or status != 200:
             self._records.add(request[_ID], route, status, seconds, request.get(_FACTS))
 
     def _state(self) -> str:
@@ -166,13 +166,6 @@ class Gateway:
             if request.transport:
                 request.transport.abort()
             return response
-
-
-async def _playground(request: web.Request) -> web.Response:
-    page = resources.files(__package__).joinpath("playground.html").read_bytes()
-    return web.Response(
-        body=page, content_type="text/html", charset="utf-8", headers={"X-Frame-Options": "DENY"}
-    )
 
 
 async def _stamp(request: web.Request, response: web.StreamResponse) -> None:

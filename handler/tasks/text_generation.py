@@ -56,10 +56,12 @@ class TextGeneration(Task):
         self._prompt_tokens = self._completion_tokens = 0
 
     def describe(self) -> Json:
-        chat = any(prompting.tokenizer.chat_template for prompting in self._promptings.values())
+        chats = [prompting for prompting in self._promptings.values() if prompting.tokenizer.chat_template]
         return {
-            "chat": chat,
-            "image_input": chat and not isinstance(self._promptings[None].images, str),
+            "chat": bool(chats),
+            "tools": any(prompting.template.prompt_with_tools for prompting in chats),
+            "reasoning": any(prompting.format.reasoning for prompting in chats),
+            "image_input": bool(chats) and not isinstance(self._promptings[None].images, str),
             "context_length": self.engine.context_length,
             "engine": self.engine.describe(),
         }

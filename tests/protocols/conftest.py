@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import tiny_classifiers, tiny_diffusion
+from tests import tiny_chat, tiny_classifiers, tiny_diffusion
 from tests.servers import serve
 
 
@@ -12,6 +12,11 @@ def text_server(tiny_llama, tiny_adapters):
     flags = ("--backend", "embedded", "--precision", "float32", *adapters)
     with serve(tiny_llama, *flags, env={"MARULA_API_KEY": "sesame"}) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    return tiny_chat.fine_tune(tmp_path_factory.mktemp("agent"))
 
 
 @pytest.fixture(scope="session")

@@ -18,16 +18,14 @@ STREAMS = pytest.mark.parametrize("stream", [False, True], ids=["plain", "stream
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("agent")
-    model = tiny_chat.fine_tune(folder / "model")
-    adapter = tiny.lora(model, folder / "xml")
+def server(agent_folder, tmp_path_factory):
+    adapter = tiny.lora(agent_folder, tmp_path_factory.mktemp("xml"))
     # As a processor saves it.
     (adapter / "chat_template.json").write_text(
         json.dumps({"chat_template": tiny_chat.TEMPLATES["Qwen XML"]})
     )
     with serve(
-        model, "--backend", "embedded", "--precision", "float32", f"--adapter=xml={adapter}"
+        agent_folder, "--backend", "embedded", "--precision", "float32", f"--adapter=xml={adapter}"
     ) as running:
         yield running
 

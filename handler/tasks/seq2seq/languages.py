@@ -45,6 +45,10 @@ class Languages:
     def names(self) -> list[str]:
         return sorted(self._codes or self._tags)
 
+    @property
+    def takes_source(self) -> bool:
+        return bool(self._codes)
+
     def source(
         self, prompt: str, source_lang: str | None, target_lang: str | None, limit: int | None = None
     ) -> EncoderInput:

@@ -80,6 +80,7 @@ class Reader:
             "context_length": self.input_limit,
             "max_output_tokens": self.output_limit,
             "languages": self.languages.names,
+            "takes_source_lang": self.languages.takes_source,
         }
 
     def read(self, options: Seq2SeqOptions, adapter: Adapter | None) -> Work:
