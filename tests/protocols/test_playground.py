@@ -2,19 +2,23 @@
 
 import json
 import os
-import shlex
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from marula.runtime import Runtime
-from marula.settings import Settings
-from marula.worker.frames import WorkerRequest
-from marula.worker.service import Service
-from tests import tiny, tiny_chat, tiny_classifiers, tiny_diffusion, tiny_seq2seq
+from tests import tiny, tiny_chat, tiny_classifiers, tiny_diffusion, tiny_media, tiny_multimodal, tiny_seq2seq
+from tests.protocols.playground import (
+    answer_with,
+    as_shown,
+    attach,
+    run_copied_command,
+    send,
+    sent_messages,
+    shown_scores,
+    visible_settings,
+)
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> it's <b>bold</b>"
 expect.set_options(timeout=30_000)
@@ -55,23 +59,6 @@ def visit(browser):
     assert not faults
 
 
-def answer_with(page, model, **settings):
-    """From now on, the page's requests go to a `Service` in this process."""
-    runtime = Runtime(Settings(model=str(model), precision="float32", **settings), owns_process=False)
-    service = Service(runtime)
-
-    def relay(route):
-        name = "/" + route.request.url.rpartition("/")[2]
-        chunks = service.take(WorkerRequest("only", name, route.request.post_data_buffer or b""))
-        while service.busy:
-            chunks += service.step()
-        body = b"".join(chunk.data for chunk in chunks)
-        route.fulfill(status=chunks[0].status, content_type=chunks[0].content_type, body=body)
-
-    page.route("**/{info,predict}", relay)
-    return runtime
-
-
 @pytest.fixture
 def host(visit, text_server):
     """Opens the page for a model in this process. Returns the page and the runtime."""
@@ -84,36 +71,6 @@ def host(visit, text_server):
     yield open_page
     for runtime in runtimes:
         runtime.close()
-
-
-def send(page, prompt, **settings):
-    """Returns the first of the finished answers' cards."""
-    for name, value in settings.items():
-        page.fill(f"[name={name}]", str(value))
-    card = page.locator(".answer").nth(page.locator(".answer").count())
-    page.fill("#prompt", prompt)
-    page.press("#prompt", "Enter")
-    expect(card).to_have_attribute("aria-busy", "false")
-    expect(page.locator("#send")).to_be_enabled()
-    return card
-
-
-def sent_messages(page):
-    """Those of the last request, as (role, content)."""
-    (instance,) = json.loads(shlex.split(page.locator("#curl").text_content())[-1])["instances"]
-    return [(message["role"], message["content"]) for message in instance["messages"]]
-
-
-def run_copied_command(page, **env):
-    page.locator("#last").evaluate("fold => fold.open = true")
-    page.click("#copy")
-    command = page.evaluate("navigator.clipboard.readText()")
-    env = os.environ | {"no_proxy": "*"} | env
-    return subprocess.run(["bash"], input=command, env=env, capture_output=True, text=True, check=True).stdout
-
-
-def visible_settings(page):
-    return [field.get_attribute("name") for field in page.locator("[name]:visible").all()]
 
 
 def test_chat_keeps_its_history_and_switches_adapters(visit, text_server, tiny_llama, tiny_adapters):
@@ -311,7 +268,7 @@ def test_an_adapter_is_chosen_from_the_root_by_its_path(host, tiny_llama, tiny_a
 
 def test_a_merged_adapter_offers_no_base(host, tiny_llama, tmp_path):
     adapter = tiny.lora(tiny_llama, tmp_path, init_lora_weights="pissa")
-    page, _ = host(tiny_llama, adapters={"default": str(adapter)})
+    page, _ = host(tiny_llama, adapter=str(adapter))
     assert page.locator("[name=adapter] option").all_text_contents() == ["default"]
     assert "compare" not in visible_settings(page)
 
@@ -373,3 +330,51 @@ def test_an_image_model_shows_its_image(visit, image_server):
     (expected,) = image_server.predict(["a tree"], steps=2, seed=4, width=48, height=32)
     shown = tiny_diffusion.pixels(image.get_attribute("src").partition(",")[2])
     assert np.array_equal(shown, tiny_diffusion.pixels(expected["image"]))
+
+
+def test_an_attached_image_reaches_the_model_and_stays_in_the_history(host, tmp_path):
+    page, runtime = host(tiny_multimodal.seeing_model(tmp_path, "llava"))
+    attach(page, "wrong.png", "image/png", tiny_media.picture(2))
+    page.get_by_label("Remove wrong.png").click()
+    attach(page, "<b>.png", "image/png", tiny_media.picture(1))
+    text = send(page, "What is it?", temperature=0, max_tokens=6).locator(".text").text_content()
+    url = f"data:image/png;base64,{tiny_media.encoded(tiny_media.picture(1))}"
+    messages = tiny_multimodal.chat(url, "What is it?")
+    assert text == runtime.predict([{"messages": messages, "temperature": 0, "max_tokens": 6}])[0]["text"]
+
+    page.reload()
+    expect(page.get_by_alt_text("<b>.png")).to_have_js_property("naturalWidth", 48)
+    attach(page, "broken.png", "image/png", b"not an image")
+    with page.expect_request("**/predict") as sent:
+        assert send(page, "And this?").get_by_role("alert").text_content().startswith("The image")
+    assert sent.value.post_data_json["instances"][0]["messages"][0] == messages[0]
+    expect(page.get_by_label("Remove broken.png")).to_be_visible()
+
+
+def test_an_image_is_classified(host, tmp_path):
+    page, runtime = host(tiny_media.vit(tmp_path))
+    expect(page.locator("#prompt")).to_be_hidden()
+    attach(page, "a.png", "image/png", tiny_media.picture(1))
+    (expected,) = runtime.predict([{"image": tiny_media.encoded(tiny_media.picture(1))}])
+    assert shown_scores(send(page)) == as_shown(expected["scores"])
+
+
+def test_a_recording_can_be_played_and_is_transcribed(host, tmp_path):
+    page, runtime = host(tiny_media.whisper(tmp_path))
+    recording = tiny_media.recording(tiny_media.sound(1), codec="pcm_s16le")
+    instance = {"audio": tiny_media.encoded(recording), "language": "de", "max_tokens": 12}
+    plain, timed = runtime.predict([instance, instance | {"timestamps": True}])
+    attach(page, "a.wav", "audio/wav", recording)
+    assert send(page, language="de", max_tokens=12).locator(".text").text_content() == plain["text"]
+    expect(page.locator(".asked audio")).to_have_js_property("duration", 1)
+    page.check("[name=timestamps]")
+    attach(page, "a.wav", "audio/wav", recording)
+    shown = send(page).locator(".segments span:not(.note)").all_text_contents()
+    assert shown == [segment["text"].strip() for segment in timed["segments"]] != []
+
+
+@pytest.mark.parametrize("prediction", [{"scores": MARKUP}, None])
+def test_a_hooks_own_shape_shows_as_json(visit, text_server, prediction):
+    page = visit(text_server)
+    page.route("**/predict", lambda route: route.fulfill(json={"predictions": [prediction]}))
+    assert json.loads(send(page, "Hello").locator(".text").text_content()) == prediction

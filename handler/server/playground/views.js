@@ -15,21 +15,20 @@ const chat = served => ({
   attaches: served.image_input ? "image" : undefined,
 });
 
-function classifier({features}) {
+function classifier({features, labels}) {
   const reranks = features.includes("rerank"), zeroShot = features.includes("zero-shot");
-  const fields = {documents: reranks, text_pair: !reranks, candidate_labels: zeroShot, multi_label: zeroShot};
-  if (reranks) {
-    return {
+  return {
+    hint: "Give the model a text, and see its score for each label.",
+    placeholder: "Text",
+    ...(zeroShot && {hint: "Give a text and labels of your own, and see how well each fits."}),
+    ...(reranks && labels.length === 1 && {
       hint: "Give a query and some documents, and see them ranked. Without documents, the text alone is scored.",
       placeholder: "Query",
-      fields,
-      instances: ({prompt}, {documents, ...options}) => (
-        documents?.map(document => ({prompt: document, query: prompt, ...options})) ?? [{prompt, ...options}]),
-    };
-  }
-  const hint = zeroShot ? "Give a text and labels of your own, and see how well each fits."
-    : "Give the model a text, and see its score for each label.";
-  return {hint, placeholder: "Text", fields};
+    }),
+    fields: {documents: reranks, candidate_labels: zeroShot, multi_label: zeroShot},
+    instances: ({prompt}, {documents, ...options}) => (
+      documents?.map(document => ({prompt: document, query: prompt, ...options})) ?? [{prompt, ...options}]),
+  };
 }
 
 const ofFile = hint => ({media}) => ({
@@ -59,7 +58,7 @@ const VIEWS = {
   "image-classification": ofFile("Attach an image, and see the likeliest labels."),
   "automatic-speech-recognition": served => ({
     ...ofFile("Attach a recording, and read what is said.")(served),
-    fields: {language: served.languages?.length > 0, timestamps: Boolean(served.timestamps), temperature: false, max_tokens: false},
+    fields: {language: served.languages?.length > 0, timestamps: Boolean(served.timestamps), temperature: false},
   }),
 };
 
@@ -74,7 +73,7 @@ export function viewOf(served) {
 // The request that answers the last turn in one lane.
 export function requestFor(served, turns, lane, adapter) {
   const turn = turns.at(-1), {system, ...options} = {...turn.options, adapter};
-  if (served.output === "text" && !served.media) options.stream = true;
+  if (served.output === "text") options.stream = true;
   const messages = served.chat ? messagesFor(turns, lane, system) : [];
   const instances = served.chat ? [{messages, ...options}]
     : viewOf(served).instances?.(turn, options) ?? [{prompt: turn.prompt, ...options}];
