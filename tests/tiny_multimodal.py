@@ -125,6 +125,7 @@ SEEING_TYPES = {
         {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
     ),
     "smolvlm": _SMOL,
+    "idefics3": ({"model_type": "llama"}, _VISION | _SMOL[1], _SMOL[2], "Idefics3", *_SMOL[4:]),
 }
 
 

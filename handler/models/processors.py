@@ -12,6 +12,11 @@ from transformers.utils import is_torchvision_available
 
 from ..weights.configs import read_config
 
+# Those that take images. Another may attend to an image in a way of its own, which would go unnoticed.
+MODEL_TYPES = (
+    *("gemma3", "gemma4", "idefics3", "llava", "mistral3", "smolvlm"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+)
 _FILES = ("processor_config.json", "preprocessor_config.json")
 _PIXTRAL = "transformers.models.pixtral"
 

@@ -13,16 +13,12 @@ from torch import Tensor, nn
 from ..adapters.bank import Adapter, AdapterBank
 from ..kernels import portable
 from ..kernels.interface import AttentionLayer, KernelBackend
+from .processors import MODEL_TYPES
 from .tower_kernels import TowerKernels
 
 # What the tower takes for one tile: an image, or a part of one that it encodes alone.
 TileInputs = dict[str, Tensor]
 
-# Other families may attend to an image in a way of their own, which would go unnoticed.
-MODEL_TYPES = (
-    *("gemma3", "gemma4", "idefics3", "llava", "mistral3", "smolvlm"),
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
-)
 # The most that Gemma 4's processor can be set to.
 _GEMMA4_IMAGE_TOKENS = 1120
 # Pixel values in one call of the tower. A CPU gains nothing from larger batches, which outgrow its caches.

@@ -15,6 +15,8 @@ from transformers.image_utils import load_image
 from marula.engine import image_encoder, sizing
 from marula.errors import BadRequest, Overloaded
 from marula.messages import Request, without_lazy
+from marula.models.check import Unsupported
+from marula.models.paged_model import PagedModel
 from marula.models.processors import load_processor
 from marula.storage import Fetcher
 from marula.text import image_store
@@ -229,6 +231,17 @@ def test_a_model_that_takes_no_images_says_why(model_type, reason, tiny_llama, t
     assert not runtime.describe()["image_input"]
     with pytest.raises(BadRequest, match=f"takes no images: .*{reason}"):
         ask(runtime, CHATS[1:2])
+
+
+def test_the_generate_path_refuses_an_image(folder_of, monkeypatch):
+    def refuse(model):
+        raise Unsupported("it is odd")
+
+    monkeypatch.setattr(PagedModel, "trace", refuse)
+    with pytest.raises(
+        BadRequest, match="no images: it runs through transformers' generate, because it is odd"
+    ):
+        ask(runtime_for(folder_of("llava")), CHATS[1:2])
 
 
 @pytest.mark.hub

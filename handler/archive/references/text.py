@@ -13,8 +13,7 @@ from transformers import LogitsProcessorList
 from ...descriptions import SEQ2SEQ, TEXT_GENERATION
 from ...messages import Json
 from ...models.classes import model_class
-from ...models.processors import has_processor
-from ...models.vision import MODEL_TYPES
+from ...models.processors import MODEL_TYPES, has_processor
 from ...storage import FolderSource
 from ...weights.formats import stored_tensor_names
 from .base import Comparison
