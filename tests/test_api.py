@@ -34,6 +34,8 @@ def tensors():
     return sum(each.nbytes for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
 
 before = state()
+with marula.load(sys.argv[1]) as earlier:
+    earlier.predict(["a"], max_tokens=3, logprobs=1, json_schema={"type": "integer"})
 with marula.load(sys.argv[1], adapter=sys.argv[2]) as model:
     model.predict(["a"], temperature=1, max_tokens=3)
     stream = model.stream(["a"], max_tokens=99, ignore_eos=True)
@@ -41,6 +43,7 @@ with marula.load(sys.argv[1], adapter=sys.argv[2]) as model:
     during, held = state(), tensors()
 assert not [name for name in before if not before[name] == during[name] == state()[name]]
 assert tensors() < held / 100, (tensors(), held)
+assert not [each for each in gc.get_objects() if issubclass(type(each), transformers.TokenizersBackend)]
 assert not [each for each in threading.enumerate() if each.name.startswith("marula")]
 """
 

@@ -1,6 +1,5 @@
 """Turning a job's chosen tokens into its events. The tasks that write text share this."""
 
-import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from ..engine.sampling import SampledToken
 from ..errors import BadRequest, MarulaError
 from ..messages import Event, Json
-from ..text.detokenizer import Detokenizer, StopStrings, quickest_decoder, special_tokens
+from ..text.detokenizer import Detokenizer, StopStrings, cached_on_tokenizer, quickest_decoder, special_tokens
 from ..text.logprobs import Logprobs, TokenTexts
 from ..text.response_parser import AnswerParser
 from .base import Job
@@ -16,7 +15,7 @@ from .base import Job
 _NOT_FINITE = "the model's logits are not finite: its weights are broken, or overflow in this precision"
 
 
-@functools.lru_cache(maxsize=16)
+@cached_on_tokenizer
 def _token_texts(tokenizer: Any) -> TokenTexts:
     return TokenTexts(quickest_decoder(tokenizer))
 

@@ -1,17 +1,31 @@
 """Tokens to text as they arrive, with no broken character and no leaked stop string."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from transformers import TokenizersBackend
 
 _BROKEN = "\ufffd"
 # transformers' clean-up removes the space from patterns up to this long, such as " n't".
 _LONGEST_CLEAN_UP = 4
+_Value = TypeVar("_Value")
 
 
-@functools.lru_cache(maxsize=64)
+def cached_on_tokenizer(function: Callable[..., _Value]) -> Callable[..., _Value]:
+    """The values are freed with the tokenizer, the first argument. `lru_cache` would keep it alive."""
+
+    @functools.wraps(function)
+    def cached(tokenizer: Any, *others: Hashable) -> _Value:
+        values: dict[Hashable, _Value] = vars(tokenizer).setdefault("_marula_cache", {})
+        if (key := (function, *others)) not in values:
+            values[key] = function(tokenizer, *others)
+        return values[key]
+
+    return cached
+
+
+@cached_on_tokenizer
 def _cleans_up(tokenizer: Any) -> bool:
     """Llama 3's config asks for the clean-up, and transformers ignores that for its kind of tokenizer."""
     if not tokenizer.clean_up_tokenization_spaces:
@@ -25,12 +39,12 @@ def quickest_decoder(tokenizer: Any) -> Any:
     return tokenizer.backend_tokenizer if adds_nothing else tokenizer
 
 
-@functools.lru_cache(maxsize=64)
+@cached_on_tokenizer
 def special_tokens(tokenizer: Any) -> dict[str, int]:
     return {added.content: token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
 
 
-@functools.lru_cache(maxsize=64)
+@cached_on_tokenizer
 def _hidden(tokenizer: Any, kept: frozenset[str]) -> frozenset[int] | None:
     """The special tokens that are left out of the text, or None if all are."""
     special = special_tokens(tokenizer)
