@@ -22,7 +22,7 @@ from ..weights.facts import read_facts
 from ..weights.sets import weight_sets
 from ..weights.sources import Sources, name_base, resolve_sources
 from .answers import Asked, Files, ask, judge
-from .hook_check import check_hooks
+from .hook_check import HookCheck
 from .integrity import check_hashes, check_serving_files, differences
 from .layout import is_archive
 from .manifest import Manifest, read_manifest
@@ -51,9 +51,8 @@ class Verification:
                 subject = "serving files"
                 check_serving_files(folder, manifest)
                 yield Check("ok", subject, "the entry file and TorchServe's configs are Marula's own")
-                hooks, instances = check_hooks(folder, manifest, self.settings, self.instances)
-                if hooks:
-                    yield hooks
+                hooks = HookCheck(self.instances)
+                yield from filter(None, [hooks.before(folder, manifest, self.settings)])
                 if not manifest.settings.uris:
                     yield Check("unchecked", "answers", "the archive holds no model")
                     return
@@ -73,9 +72,7 @@ class Verification:
             for name, origin, check in self._sources(manifest, packed):
                 sources |= {name: origin} if origin else {}
                 yield check
-            yield from replace(self, instances=instances)._answers(
-                scratch / "staged", environ, packed, sources
-            )
+            yield from self._answers(scratch / "staged", environ, packed, sources, hooks)
 
     def _open(self, scratch: Path) -> tuple[Path, Manifest]:
         if (path := local_path(self.uri)) and path.is_dir():
@@ -136,7 +133,12 @@ class Verification:
                 yield name, origin, Check("ok", subject, f"the same {same} as {uri}")
 
     def _answers(
-        self, staged: Path, environ: dict[str, str], packed: Sources, sources: dict[str, Path]
+        self,
+        staged: Path,
+        environ: dict[str, str],
+        packed: Sources,
+        sources: dict[str, Path],
+        hooks: HookCheck,
     ) -> Iterator[Check]:
         backend = self.settings.backend
         java = backend != "embedded" and find_java()
@@ -155,6 +157,7 @@ class Verification:
             served = trial.served
             where = f"{served['device']}, behind TorchServe" if java else served["device"]
             yield Check("ok", "start", f"{served['task']} in {served['precision']} on {where}")
+            yield from filter(None, [hooks.round_trip(trial)])
             if reference_class(served["task"]) is None:
                 yield Check("unchecked", "answers", f"no package registers a reference for {served['task']}")
                 return
@@ -164,7 +167,9 @@ class Verification:
             outcomes = []
             for name in _folders(packed):
                 source = Files(spec, merged if name == BASE_MODEL else sources[name])
-                outcomes.append(ask(trial, name, source, Files(own, own.adapters.get(name)), self.instances))
+                outcomes.append(
+                    ask(trial, name, source, Files(own, own.adapters.get(name)), hooks.comparable)
+                )
         del trial
         mode = packed.settings.quantization or read_facts(FolderSource(packed.model)).quantization
         while outcomes:

@@ -1,5 +1,6 @@
 """Hooks around the wire formats that have `instances` and `predictions`."""
 
+import copy
 import json
 import threading
 from collections.abc import Iterator
@@ -17,6 +18,15 @@ def preprocessed(hooks: Hooks, given: list[Any], dropped: threading.Event) -> li
     return [hooks.before(each, index) for index, each in enumerate(given) if not dropped.is_set()]
 
 
+def postprocessed(hooks: Hooks, prediction: Any, given: Any, index: int) -> bytes:
+    """The hook's value as JSON. It gets plain JSON, just as a client would, and its own copy of `given`."""
+    made = hooks.after(json.loads(write_body(prediction)), copy.deepcopy(given), index)
+    try:
+        return write_body(made)
+    except (TypeError, ValueError, RecursionError):
+        raise MarulaError("the hook postprocess gave a value that is not JSON") from None
+
+
 class Postprocessed(Codec):
     """A stream has no deltas, which would pass by the hook. Its predictions come at its end."""
 
@@ -31,15 +41,9 @@ class Postprocessed(Codec):
         for index, prediction in enumerate(self._codec.reply(results)["predictions"]):
             if self._dropped.is_set():
                 break
-            # The hook gets plain JSON, just as a client would.
-            predictions.append(
-                self._hooks.after(json.loads(write_body(prediction)), self._given[index], index)
-            )
-            try:
-                size += len(write_body(predictions[-1]))
-            except (TypeError, ValueError):
-                raise MarulaError("the hook postprocess gave a value that is not JSON") from None
-            check_reply_size(size)
+            written = postprocessed(self._hooks, prediction, self._given[index], index)
+            check_reply_size(size := size + len(written))
+            predictions.append(json.loads(written))
         return {"predictions": predictions}
 
     def last_chunks(self, results: list[Json]) -> Iterator[Json | str]:

@@ -176,6 +176,8 @@ def test_verify_checks_the_hooks(archive, hooks, tmp_path):
     assert verdict(hooks=str(tmp_path / "other.py")) == verdict({"prompt": "a"}, hooks=hooks) == "failed"
     whole = checks([{"ticket": PROMPT}], hooks=hooks)
     assert [check.subject for check in whole if check.status != "ok"] == ["TorchServe"]
+    failed = (each for each in checks([{"ticket": "a", "set": True}], hooks=hooks) if each.status == "failed")
+    assert next(failed).detail == "the hook postprocess gave a value that is not JSON"
 
 
 def test_a_deployment_stages_the_hooks(archive, hooks, tiny_llama):
