@@ -222,12 +222,12 @@ def _score_prompts(logits: Tensor, chunks: list[Chunk]) -> Tensor:
     row = 0
     left: list[int] = []
     for chunk in chunks:
-        sequence, start = chunk.sequence, chunk.sequence.computed
+        sequence = chunk.sequence
         if chunk.scored_rows and sequence.prompt_logprobs is not None:
             own = logits[row : row + chunk.scored_rows, : sequence.sampling.vocabulary]
-            following = sequence.tokens[start + 1 : start + 1 + len(own)]
-            # After a preemption, some have been scored before.
-            sequence.prompt_logprobs[start:] = token_logprobs(own, following, sequence.sampling.logprobs or 0)
+            first = len(sequence.prompt_logprobs) + 1
+            following = sequence.tokens[first : first + len(own)]
+            sequence.prompt_logprobs += token_logprobs(own, following, sequence.sampling.logprobs or 0)
         left += range(row + chunk.scored_rows, row + chunk.logit_rows)
         row += chunk.logit_rows
     return logits[left]

@@ -111,7 +111,7 @@ class Scheduler:
                 long.append(sequence)
         chunks, scorable = [], MAX_SCORED_ROWS
         for sequence in short + long:
-            count = share = min(sequence.uncomputed, budget, scorable if sequence.needs_scores else budget)
+            count = share = min(sequence.uncomputed, budget, sequence.rows_before_scoring + max(0, scorable))
             if count and sequence.images:
                 count = self._fit_to_images(sequence, count)
             if count:

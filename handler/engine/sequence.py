@@ -65,7 +65,7 @@ class Sequence:
     adapter: "Adapter | None" = None
     # Only sequences with the same salt share cached prefixes.
     cache_salt: bytes = b""
-    # If it is a list, the engine fills it with the score of each prompt token but the first.
+    # If it is a list, the engine fills it up, until it has an entry for each prompt token but the first.
     prompt_logprobs: "list[SampledToken] | None" = None
     images: tuple[ImageSpan, ...] = ()
     # [axis, prompt token], where RoPE's positions are not 0, 1, 2... The answer goes on from the highest.
@@ -109,6 +109,11 @@ class Sequence:
     def needs_scores(self) -> bool:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
 
+    @property
+    def rows_before_scoring(self) -> int:
+        """How many of its uncomputed tokens come before the first whose logits score a prompt token."""
+        return len(self.prompt_logprobs or ()) - self.computed if self.needs_scores else self.uncomputed
+
 
 @dataclass
 class Chunk:
@@ -119,12 +124,12 @@ class Chunk:
     draft: list[int] = field(default_factory=list)
     # Whether it reaches the sequence's end, so that a token is sampled.
     samples: bool = field(init=False)
-    # How many of its first rows score the prompt token that follows them.
+    # How many rows before the sampled one score the prompt token that follows them.
     scored_rows: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.samples = self.count == self.sequence.uncomputed
-        self.scored_rows = self.count - self.samples if self.sequence.needs_scores else 0
+        self.scored_rows = max(0, self.count - self.samples - self.sequence.rows_before_scoring)
 
     @property
     def images(self) -> list[ImageSpan]:

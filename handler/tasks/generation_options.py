@@ -79,6 +79,8 @@ class TextGenerationOptions(DecodingOptions):
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     echo: bool = False
+    # With `echo` and `logprobs`: the first prompt token to score. Those before it may come from the cache.
+    logprobs_from: int = Field(0, ge=0)
     # Give the prompt's tokens, and no answer.
     tokenize: bool = False
     # Also count cached and reasoning tokens. The first makes equal requests get different results.

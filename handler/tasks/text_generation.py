@@ -3,11 +3,12 @@
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..adapters.bank import AdapterBank
 from ..descriptions import TEXT_GENERATION
 from ..engine.build import build_engine
+from ..engine.sampling import SampledToken
 from ..engine.sequence import Sequence
 from ..errors import BadRequest
 from ..messages import Event, Json
@@ -73,6 +74,9 @@ class TextGeneration(Task):
         }
         return self.engine.stats() | counts
 
+    def tokenizer_of(self, adapter: str | None) -> Any:
+        return self._promptings[adapter].tokenizer
+
     def prepare(self, options: TextGenerationOptions) -> _Work | Json:
         """The work, or the result itself where the model is not needed."""
         prompting = self._promptings[options.adapter]
@@ -123,7 +127,7 @@ class TextGeneration(Task):
         if options.echo:
             echo = options.prompt if isinstance(options.prompt, str) else tokenizer.decode(tokens)
             if options.logprobs is not None:
-                sequence.prompt_logprobs = []
+                sequence.prompt_logprobs = list(map(SampledToken, tokens[1 : options.logprobs_from]))
         return _Work(sequence, answer, echo, options.usage_details)
 
     def _max_tokens(self, options: TextGenerationOptions, defaults: GenerationDefaults, prompt: int) -> int:

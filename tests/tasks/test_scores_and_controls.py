@@ -60,6 +60,12 @@ def test_echo_scores_the_prompt_as_the_model_does(runtime, tiny_llama, tiny_adap
     alone = predicted(runtime, prompt=IDS, adapter=model, echo=True, logprobs=0, max_tokens=0)
     assert (alone["text"], alone["completion_tokens"]) == (tiny.tokenizer().decode(IDS), 0)
     assert [each["logprob"] for each in alone["prompt_logprobs"][1:]] == pytest.approx(own[:-1], abs=1e-3)
+    for start in (1, 2, 40, 69, 99):
+        late = {"logprobs_from": start, "max_tokens": 0, "usage_details": True}
+        part = predicted(runtime, prompt=IDS, adapter=model, echo=True, logprobs=0, **late)
+        scores = [each["logprob"] for each in part["prompt_logprobs"]]
+        assert scores == pytest.approx([None] * min(start, 70) + own[start - 1 : -1], abs=1e-3)
+    assert part["cached_tokens"] == 64
 
 
 def test_usage_counts_cached_tokens(runtime):
