@@ -56,9 +56,10 @@ def main() -> None:
     arguments = options.parse_args()
     for workload in arguments.workload or WORKLOADS:
         model, rows = WORKLOADS[workload]
-        flags, count = [model, "--precision", arguments.precision], round(rows * arguments.scale)
-        with serve(*flags) as server:
-            served(server, workload, CLIENTS, -1)
+        flags, count = [model, "--precision", arguments.precision], max(1, round(rows * arguments.scale))
+        with serve(None, *flags) as servers:
+            (server,) = servers.values()
+            served(server, workload, min(CLIENTS, count), -1)
             contenders = {
                 "marula batch": partial(batch, flags, workload, count),
                 f"marula serve, {CLIENTS} clients": partial(served, server, workload, count),
