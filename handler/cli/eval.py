@@ -33,6 +33,9 @@ def command(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Write the curve and the answers that changed.")
     ] = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Let a classifier cut texts that are too long, as in training.")
+    ] = False,
     task: options.Task = None,
     precision: options.Precision = None,
     quantization: options.Quantization = None,
@@ -52,9 +55,9 @@ def command(
     gate = finder.one(baseline, "baseline") if baseline else None
 
     from ..offline.evaluation.report import page, table
-    from ..offline.evaluation.run import evaluate
+    from ..offline.evaluation.run import Evaluation
 
-    ranking = evaluate(candidates, examples, gate)
+    ranking = Evaluation(examples, whole_answers=bool(report), truncate=truncate).rank(candidates, gate)
     found = ranking.describe() | {"pack": _pack_command(ranking.best, base, serving)}
     print(json.dumps(found, indent=2) if as_json else table(found))
     if report:

@@ -1,5 +1,6 @@
 """`marula eval` gives the figures of transformers and PEFT."""
 
+import csv
 import json
 import random
 import shutil
@@ -8,7 +9,12 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from marula.errors import UsageError
+from marula.offline.evaluation.examples import Answer, Examples, Labelled
+from marula.offline.evaluation.labels import _expected_names
 from marula.offline.evaluation.scores import Scores
+from marula.offline.evaluation.text import AnswerEncoder
+from marula.settings import Settings
 from tests import tiny, tiny_classifiers
 from tests.folders import marula
 
@@ -73,9 +79,9 @@ def run(tiny_llama, tmp_path_factory):
 
 
 @torch.inference_mode()
-def loss(base, adapter):
+def loss(base, adapter, split=SPLIT):
     model, tokenizer, losses = tiny.reference_model(base, adapter), tiny.tokenizer(), []
-    for prompt, answer in SPLIT:
+    for prompt, answer in split:
         before, ids = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, prompt + answer))
         labels = torch.tensor([[-100] * len(before) + ids[len(before) :]])
         losses += [float(model(input_ids=torch.tensor([ids]), labels=labels).loss)] * (len(ids) - len(before))
@@ -89,6 +95,34 @@ def test_complete_checkpoints_and_their_base_are_ranked_by_pefts_loss(run, tmp_p
     assert {each["name"]: each["loss"] for each in report["candidates"]} == pytest.approx(expected, abs=1e-3)
     assert [each["name"] for each in report["candidates"]] == sorted(expected, key=expected.get)
     assert (code, report["best"]) == (0, min(expected, key=expected.get))
+
+
+def test_an_archive_is_scored_on_a_table_of_chats(run, tmp_path, evaluate):
+    adapter = run / "checkpoint-20"
+    assert marula("pack", adapter, "-o", tmp_path / "tuned.mar") == 0
+    with (tmp_path / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([["Messages", "Tools"], [json.dumps(TURNS), ""]])
+    data = ("--data", tmp_path / "rows.csv", "--json")
+    code, report = evaluate(tmp_path / "tuned.mar", "--baseline", adapter, *data)
+    (found,) = report["candidates"]
+    assert (code, found["name"], report["pack"], report["passed"]) == (0, "tuned.mar", None, True)
+    assert found["loss"] == pytest.approx(loss(run.with_name("model"), adapter, SPLIT[:2]), abs=1e-3)
+
+
+def test_only_the_answer_is_scored_where_a_template_moves_the_system_turn():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages[1:] %}<s>{% if loop.last and m.role == 'user' %}{{ messages[0].content }}"
+        "{% endif %}{{ m.content }}</s>{% endfor %}"
+    )
+    answer = Answer(1, [{"role": "system", "content": "Be brief."}, TURNS[0]], TURNS[1])
+    tokens, start = AnswerEncoder(tokenizer).encode(answer)
+    assert tokenizer.decode(tokens[start:]) == "Elephants</s>"
+
+
+@pytest.mark.parametrize(("labels", "expected"), [("012", "123"), ("123", "123"), ([0, 1, 2], "123")])
+def test_labels_that_are_digits_are_all_names_or_all_indices(labels, expected):
+    assert _expected_names([Labelled(1, {}, each) for each in labels], list("123")) == list(expected)
 
 
 def test_exact_match_the_gate_and_the_report(run, tmp_path, evaluate):
@@ -124,11 +158,21 @@ def test_exact_match_the_gate_and_the_report(run, tmp_path, evaluate):
         ({"question": "a"}, "`messages`"),
         ({"messages": TURNS[:1]}, "no assistant"),
         ({"text": "é" * 400}, "512"),
+        ({"messages": [{"role": "user", "content": [7]}, TURNS[1]]}, "messages.0.content"),
+        ({"messages": TURNS, "tools": "[{"}, "`tools` is text"),
     ],
 )
 def test_a_bad_row_is_named(row, cause, run, tmp_path, evaluate):
     code, printed = evaluate(run.with_name("model"), "--data", write(tmp_path / "rows.jsonl", [ROWS[2], row]))
     assert (code, "line 3 of" in printed, cause in printed) == (2, True, True)
+
+
+def test_an_empty_column_is_refused(tmp_path):
+    (tmp_path / "rows.csv").write_text("text,prompt,completion,label\n,Hi,,1\n")
+    examples = Examples(str(tmp_path / "rows.csv"), Settings().fetcher())
+    for read in (examples.answers, examples.labelled):
+        with pytest.raises(UsageError, match="is empty"):
+            read()
 
 
 @pytest.mark.parametrize("outputs", [3, 1])
@@ -154,6 +198,14 @@ def test_classifiers_on_a_base_without_a_head(outputs, tmp_path, evaluate):
         checkpoints(tmp_path / "run", {5: tmp_path / "lora"}), "--data", tmp_path / "rows.csv", "--json"
     )
     (found,) = report["candidates"]
+    if outputs == 3:
+        long = ("--data", write(tmp_path / "long.jsonl", [{"text": "a b " * 900, "label": 0}]))
+        code, printed = evaluate(tmp_path / "run", *long)
+        assert (code, "truncate" in printed, evaluate(tmp_path / "run", *long, "--truncate")[0]) == (
+            2,
+            True,
+            0,
+        )
     if outputs == 1:
         assert found["mse"] == pytest.approx(float((logits[:, 0] - labels).square().mean()), rel=1e-3)
         return

@@ -1,17 +1,23 @@
 """The rows of an evaluation file, in the forms that TRL trains on, or as texts with labels."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from ...errors import UsageError
 from ...messages import Json
 from ...storage import Fetcher
+from ...tasks.chat_options import Message
 from ..rows import Rows, known_fields
 
 _TEXTS = ("text", "prompt", "sentence", "sentence1")
 _PAIRS = ("text_pair", "sentence2")
 _LABELS = ("label", "labels")
-_COLUMNS = ("messages", "completion", "tools", "chat_template_kwargs", *_TEXTS, *_PAIRS, *_LABELS)
+# A table can hold these only as JSON text, and TRL's datasets often hold tools so.
+_STRUCTURED = ("messages", "tools", "chat_template_kwargs")
+_COLUMNS = ("completion", *_STRUCTURED, *_TEXTS, *_PAIRS, *_LABELS)
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,19 @@ class Answer:
         """What a greedy answer must equal, where that can be said."""
         if isinstance(self.expected, str):
             return None if self.prompt is None else self.expected
-        content = self.expected.get("content")
-        return content if isinstance(content, str) and not self.expected.get("tool_calls") else None
+        return None if self.expected.get("tool_calls") else text_of(self.expected)
+
+
+def text_of(turn: Json) -> str:
+    return "\n".join(part["text"] for part in turn["content"])
+
+
+class _Chat(BaseModel):
+    """Messages are read as a request's are."""
+
+    messages: list[Message]
+    tools: list[Json] = []
+    chat_template_kwargs: Json = {}
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,8 @@ class Examples:
             if row.error or not isinstance(row.value, str | dict):
                 raise self.fault(row.line, row.error or "it is neither an object nor a string")
             fields = {"text": row.value} if isinstance(row.value, str) else known_fields(row.value, _COLUMNS)
+            for name in fields.keys() & _STRUCTURED:
+                fields[name] = self._decoded(row.line, name, fields[name])
             self._rows[row.line] = {name: value for name, value in fields.items() if value is not None}
         if not self._rows:
             raise UsageError(f"{uri} holds no rows")
@@ -58,7 +77,10 @@ class Examples:
         return UsageError(f"line {line} of {self.uri}: {reason}")
 
     def answers(self) -> list[Answer]:
-        return [answer for line, row in self._rows.items() for answer in self._answers_in(line, row)]
+        found = [answer for line, row in self._rows.items() for answer in self._answers_in(line, row)]
+        if all(each.text == "" for each in found):
+            raise UsageError(f"every answer in {self.uri} is empty")
+        return found
 
     def labelled(self) -> list[Labelled]:
         found = []
@@ -67,7 +89,15 @@ class Examples:
             if not (isinstance(text, str) and isinstance(label, str | int | float)):
                 raise self.fault(line, "a classifier needs `text`, and one name or number as `label`")
             found.append(Labelled(line, {"prompt": text} | ({"text_pair": pair} if pair else {}), label))
+        if not any(each.instance["prompt"] for each in found):
+            raise UsageError(f"every text in {self.uri} is empty")
         return found
+
+    def _decoded(self, line: int, name: str, value: Any) -> Any:
+        try:
+            return json.loads(value.strip() or "null") if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            raise self.fault(line, f"`{name}` is text that is not valid JSON") from None
 
     def _answers_in(self, line: int, row: Json) -> list[Answer]:
         match row:
@@ -81,10 +111,21 @@ class Examples:
                 return [Answer(line, None, text)]
             case _:
                 raise self.fault(line, "give `messages`, or `prompt` and `completion`, or `text`")
-        if not all(isinstance(turn, dict) and isinstance(turn.get("role"), str) for turn in turns):
-            raise self.fault(line, "each message needs a `role` and its `content`")
+        try:
+            chat = _Chat.model_validate(row | {"messages": turns})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise self.fault(line, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        if any(part.image_url for message in chat.messages for part in message.content):
+            raise self.fault(line, "it has an image, and only text is scored")
+        # A template may read keys of its own, such as `thinking`.
+        turns = [
+            {key: value for key, value in turn.items() if value is not None}
+            | read.model_dump(exclude_none=True)
+            for turn, read in zip(turns, chat.messages, strict=True)
+        ]
         answers = [
-            Answer(line, turns[:at], turn, row.get("tools"), row.get("chat_template_kwargs"))
+            Answer(line, turns[:at], turn, chat.tools, chat.chat_template_kwargs)
             for at, turn in enumerate(turns)
             if at >= start and turn["role"] == "assistant"
         ]

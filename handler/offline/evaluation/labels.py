@@ -6,12 +6,14 @@ from contextlib import suppress
 
 from ...errors import BadRequest
 from ...storage.progress import abridge
+from .asking import Asker
 from .examples import Labelled
-from .scores import Ask, Scores, Shown
+from .scores import Scores, Shown
 
 
-def score_labels(ask: Ask, rows: list[Labelled]) -> Scores:
-    results = [result for _, result in ask({index: row.instance for index, row in enumerate(rows)})]
+def score_labels(asker: Asker, rows: list[Labelled], truncate: bool) -> Scores:
+    instances = {index: row.instance | {"truncate": truncate} for index, row in enumerate(rows)}
+    results = [result for _, result in asker.ask(instances)]
     names, ones = list(results[0]["scores"]), [1] * len(rows)
     if len(names) == 1:
         wanted = [_number(row.label, index) for index, row in enumerate(rows)]
@@ -26,8 +28,8 @@ def score_labels(ask: Ask, rows: list[Labelled]) -> Scores:
         return Scores("mse", squares, ones, figures, shown)
 
     shown = [
-        Shown(row.instance["prompt"], _name(row.label, names, index), result["label"])
-        for index, (row, result) in enumerate(zip(rows, results, strict=True))
+        Shown(row.instance["prompt"], name, result["label"])
+        for row, name, result in zip(rows, _expected_names(rows, names), results, strict=True)
     ]
     right = [float(each.expected == each.given) for each in shown]
     hits = Counter(each.given for each in shown if each.expected == each.given)
@@ -45,16 +47,23 @@ def _number(label: str | float, index: int) -> float:
     )
 
 
-def _name(label: str | float, names: list[str], index: int) -> str:
-    """A string is a label's name if the model has it, and else an index, as a number is."""
-    if label in names:
-        return str(label)
-    if isinstance(label, str) and (
-        alike := [each for each in names if each.lower() == label.strip().lower()]
-    ):
-        return alike[0]
-    with suppress(ValueError, OverflowError):
-        if float(label) in range(len(names)):
-            return names[int(float(label))]
-    reason = f"the model has no label {label!r}; give its index, or one of {abridge(names, 10)}"
-    raise BadRequest(reason, index=index)
+def _expected_names(rows: list[Labelled], names: list[str]) -> list[str]:
+    """Labels are read alike throughout the file, since a model's names may be digits, as stars are."""
+    by_name = {name.lower(): name for name in names} | {name: name for name in names}
+
+    def named(label: str | float) -> str | None:
+        return by_name.get(label) or by_name.get(label.strip().lower()) if isinstance(label, str) else None
+
+    def indexed(label: str | float) -> str | None:
+        with suppress(ValueError, OverflowError):
+            if float(label) in range(len(names)):
+                return names[int(float(label))]
+        return None
+
+    as_names, as_indices = ([read(row.label) for row in rows] for read in (named, indexed))
+    found = min(as_names, as_indices, key=lambda each: each.count(None))
+    if None in found:
+        label = rows[index := found.index(None)].label
+        reason = f"the model has no label {label!r}; give all as indices, or all from {abridge(names, 10)}"
+        raise BadRequest(reason, index=index)
+    return list(map(str, found))

@@ -1,20 +1,19 @@
 """Scores every candidate on the Runtime that would serve it, and ranks them."""
 
 import gc
-import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from ...errors import BadRequest, UsageError
+from ...descriptions import TEXT_CLASSIFICATION
+from ...errors import BadRequest, MarulaError, ModelError, UsageError
 from ...messages import Json
 from ...runtime import Runtime
-from ...tasks.adapter_files import adapter_tokenizer
-from ...tasks.base import ModelSpec
-from ...tasks.loading import load_tokenizer
+from ...settings import BASE_MODEL, Settings
+from ...tasks.text_generation import TextGeneration
+from .asking import Asker
 from .candidates import Candidate, loads
 from .examples import Examples
 from .labels import score_labels
@@ -23,8 +22,6 @@ from .text import score_text
 
 log = logging.getLogger(__name__)
 
-# Results are reduced after each request, so memory does not grow with the file.
-_INSTANCES_A_REQUEST = 1024
 # The same model in other company differs by about this much.
 _ROUNDING = 1e-5
 
@@ -68,57 +65,66 @@ class Ranking:
         }
 
 
-def evaluate(candidates: list[Candidate], examples: Examples, baseline: Candidate | None = None) -> Ranking:
-    wanted = {each.identity: each for each in (*candidates, *filter(None, [baseline]))}
-    scored: dict[str, Scores] = {}
-    for settings, group in loads(list(wanted.values())):
+@dataclass(frozen=True)
+class Evaluation:
+    examples: Examples
+    # Whether the greedy answers are wanted for reading, and not only for their exact match.
+    whole_answers: bool = False
+    # Whether a classifier may cut a text that is too long.
+    truncate: bool = False
+
+    def rank(self, candidates: list[Candidate], baseline: Candidate | None = None) -> Ranking:
+        wanted = {each.identity: each for each in (*candidates, *filter(None, [baseline]))}
+        scored: dict[str, Scores] = {}
+        for settings, group in loads(list(wanted.values())):
+            with _left_out_if_optional(*group.values()):
+                scored |= self._score_load(settings, group)
+            gc.collect()
+        metrics = {scored[key].metric for key, each in wanted.items() if not each.optional}
+        if len(metrics) > 1:
+            raise UsageError("the models do different tasks, so they cannot be ranked together")
+        # An adapter may have given its base another task.
+        scored = {key: scores for key, scores in scored.items() if scores.metric in metrics}
+        pairs = [(each, scored[each.identity]) for each in candidates if each.identity in scored]
+        ranked = sorted(pairs, key=lambda pair: (pair[1].badness, -pair[1].figures.get("macro_f1", 0)))
+        return Ranking(ranked, (baseline, scored[baseline.identity]) if baseline else None)
+
+    def _score_load(self, settings: Settings, group: dict[str, Candidate]) -> dict[str, Scores]:
+        scored = {}
         with closing(Runtime(settings)) as runtime:
             for adapter, candidate in group.items():
                 log.info("Scoring %s", candidate.name)
-                try:
-                    scored[candidate.identity] = _score(runtime, adapter, candidate, examples)
-                except UsageError as error:
-                    if not candidate.optional:
-                        raise UsageError(f"{candidate.name}: {error}") from None
-                    log.warning("%s is left out: %s", candidate.name, error)
-        del runtime
-        gc.collect()
-    if len({each.metric for each in scored.values()}) > 1:
-        raise UsageError("the models do different tasks, so they cannot be ranked together")
-    pairs = [(each, scored[each.identity]) for each in candidates if each.identity in scored]
-    ranked = sorted(pairs, key=lambda pair: (pair[1].badness, -pair[1].figures.get("macro_f1", 0)))
-    return Ranking(ranked, (baseline, scored[baseline.identity]) if baseline else None)
+                with _left_out_if_optional(candidate):
+                    try:
+                        scored[candidate.identity] = self._score(Asker(runtime, adapter))
+                    except MarulaError as error:
+                        raise type(error)(f"{candidate.name}: {error}") from None
+        return scored
 
-
-def _score(runtime: Runtime, adapter: str, candidate: Candidate, examples: Examples) -> Scores:
-    served, ask = runtime.describe(), partial(_ask, runtime, adapter)
-    rows: list[Any] = []
-    try:
-        if served["output"] == "label" and not served["media"]:
-            return score_labels(ask, rows := examples.labelled())
-        if "echo" in served["options"]:
-            tokenizer = _tokenizer_of(candidate, runtime)
-            return score_text(ask, rows := examples.answers(), tokenizer, served["context_length"])
-    except BadRequest as error:
-        if error.index is None or error.field == "adapter":
-            raise UsageError(error.reason) from None
-        raise examples.fault(rows[error.index].line, error.reason) from None
-    raise UsageError(f"eval scores text-generation and text-classification, and this is {served['task']}")
-
-
-def _ask(runtime: Runtime, adapter: str, instances: dict[int, Json]) -> Iterator[tuple[int, Json]]:
-    remaining = iter(instances)
-    while indices := list(itertools.islice(remaining, _INSTANCES_A_REQUEST)):
+    def _score(self, asker: Asker) -> Scores:
+        task, served = asker.runtime.task, asker.runtime.describe()
+        rows: list[Any] = []
         try:
-            results = runtime.predict([instances[index] | {"adapter": adapter} for index in indices])
+            if served["task"] == TEXT_CLASSIFICATION.name:
+                return score_labels(asker, rows := self.examples.labelled(), self.truncate)
+            if isinstance(task, TextGeneration):
+                tokenizer = task.tokenizer_of(None if asker.adapter == BASE_MODEL else asker.adapter)
+                rows = self.examples.answers()
+                return score_text(asker, rows, tokenizer, served["context_length"], self.whole_answers)
         except BadRequest as error:
-            raise BadRequest(error.reason, error.field, indices[error.index or 0]) from None
-        yield from zip(indices, results, strict=True)
+            if error.index is None or error.field == "adapter":
+                raise UsageError(error.reason) from None
+            raise self.examples.fault(rows[error.index].line, error.reason) from None
+        raise UsageError(f"eval scores text-generation and text-classification, and this is {served['task']}")
 
 
-def _tokenizer_of(candidate: Candidate, runtime: Runtime) -> Any:
-    settings = candidate.settings
-    fetch = settings.fetcher().model
-    spec = ModelSpec(fetch(str(settings.model)), settings, runtime.device, runtime.dtype, {})
-    base = load_tokenizer(spec.folder, spec)
-    return adapter_tokenizer(fetch(settings.adapter), base, spec) if settings.adapter else base
+@contextmanager
+def _left_out_if_optional(*candidates: Candidate) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, ModelError) as error:
+        if not all(each.optional for each in candidates):
+            raise
+        log.warning(
+            "%s is left out: %s", candidates[0].name, str(error).removeprefix(f"{candidates[0].name}: ")
+        )

@@ -1,15 +1,11 @@
 """How one candidate did on each row, and whether two candidates truly differ."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import NormalDist, stdev
 from typing import NamedTuple
 
 from ...messages import Json
-
-# Runs instances, given by their example's index, and yields each index with its result, in order.
-Ask = Callable[[dict[int, Json]], Iterator[tuple[int, Json]]]
 
 _Z = NormalDist().inv_cdf(0.975)
 # Student's quantile for one and two degrees of freedom, where the series below is too far off.

@@ -8,11 +8,13 @@ from typing import Any
 from ...errors import BadRequest
 from ...messages import Json
 from ...text.chat_template import ChatTemplate
-from .examples import Answer
-from .scores import Ask, Scores, Shown
+from .asking import Asker, windows
+from .examples import Answer, text_of
+from .scores import Scores, Shown
 
 # A greedy answer gets this many tokens more than the right one has, to show where it was going.
 _SPARE_TOKENS = 16
+_MARK = "marula answer mark"
 
 
 class AnswerEncoder:
@@ -29,12 +31,7 @@ class AnswerEncoder:
         """All tokens up to the answer's end token, and where the answer starts."""
         encode, ends = self._tokenizer.encode, frozenset[int]()
         if isinstance(answer.prompt, list):
-            assert isinstance(answer.expected, dict)
-            options, ends = answer.template_options or {}, self._template.end_tokens
-            texts = (
-                self._template.render(turns, answer.tools, **options | {"add_generation_prompt": asks})
-                for turns, asks in ((answer.prompt, True), ([*answer.prompt, answer.expected], False))
-            )
+            texts, ends = self._chat_texts(answer.prompt, answer), self._template.end_tokens
             prompt, whole = (encode(text, add_special_tokens=False, verbose=False) for text in texts)
         else:
             text, end = (answer.prompt or "") + str(answer.expected), self._tokenizer.eos_token or ""
@@ -49,8 +46,24 @@ class AnswerEncoder:
             raise BadRequest("its answer has no tokens")
         return whole[:stop], start
 
+    def _chat_texts(self, turns: list[Json], answer: Answer) -> tuple[str, str]:
+        """What comes before the answer, and the whole chat."""
 
-def score_text(ask: Ask, answers: list[Answer], tokenizer: Any, context_length: int) -> Scores:
+        def render(*last: Any) -> str:
+            options = (answer.template_options or {}) | {"add_generation_prompt": not last}
+            return str(self._template.render([*turns, *last], answer.tools, **options))
+
+        prompt, whole = render(), render(answer.expected)
+        if not whole.startswith(prompt):
+            # Mistral's template moves the system turn, so the two part early, within the user's own text.
+            prompt = render({"role": "assistant", "content": _MARK}).rpartition(_MARK)[0] or prompt
+        return prompt, whole
+
+
+def score_text(
+    asker: Asker, answers: list[Answer], tokenizer: Any, context_length: int, whole_answers: bool
+) -> Scores:
+    """Without `whole_answers`, a greedy answer is stopped where it departs from the right one."""
     encoder, encoded = AnswerEncoder(tokenizer), []
     for index, answer in enumerate(answers):
         try:
@@ -58,47 +71,49 @@ def score_text(ask: Ask, answers: list[Answer], tokenizer: Any, context_length: 
         except BadRequest as error:
             raise BadRequest(error.reason, index=index) from None
 
+    def expected(index: int) -> str:
+        return str(answers[index].text).removesuffix(tokenizer.eos_token or "").strip()
+
+    def has_departed(index: int, text: str) -> bool:
+        return not expected(index).startswith(text.strip())
+
     nats: dict[int, float] = defaultdict(float)
     counts: dict[int, int] = defaultdict(int)
-    scoring = {"echo": True, "logprobs": 0, "max_tokens": 0}
-    results = ask({index: {"prompt": tokens} | scoring for index, (tokens, _) in enumerate(encoded)})
-    for index, result in results:
-        steps, line = list(result["prompt_logprobs"])[encoded[index][1] :], answers[index].line
-        nats[line] -= sum(step["logprob"] for step in steps)
-        counts[line] += len(steps)
-
-    questions = {
-        index: _question(answer, len(tokens) - start + min(_SPARE_TOKENS, context_length - len(tokens) - 1))
-        for index, (answer, (tokens, start)) in enumerate(zip(answers, encoded, strict=True))
-        if answer.text is not None
-    }
-    end = tokenizer.eos_token or ""
-    shown = [
-        Shown(
-            _last_words(answers[index]),
-            str(answers[index].text).removesuffix(end).strip(),
-            each["text"].strip(),
-        )
-        for index, each in ask(questions)
-    ]
+    shown = []
+    for window in windows(list(enumerate(encoded))):
+        scoring = {index: _scoring(tokens, start) for index, (tokens, start) in window}
+        for index, result in asker.ask(scoring):
+            steps, line = result["prompt_logprobs"][encoded[index][1] :], answers[index].line
+            nats[line] -= sum(step["logprob"] for step in steps)
+            counts[line] += len(steps)
+        questions = {
+            index: _question(answers[index], min(len(tokens) + _SPARE_TOKENS, context_length - 1) - start)
+            for index, (tokens, start) in window
+            if answers[index].text is not None
+        }
+        shown += [
+            Shown(_last_words(answers[index]), expected(index), result["text"].strip())
+            for index, result in asker.ask(questions, None if whole_answers else has_departed)
+        ]
     figures = {
         "loss": sum(nats.values()) / sum(counts.values()),
         "exact_match": sum(each.expected == each.given for each in shown) / len(shown) if shown else None,
         "tokens": sum(counts.values()),
     }
-    return Scores("loss", list(nats.values()), list(counts.values()), figures, shown)
+    return Scores("loss", list(nats.values()), list(counts.values()), figures, shown if whole_answers else [])
+
+
+def _scoring(tokens: list[int], start: int) -> Json:
+    return {"prompt": tokens, "echo": True, "logprobs": 0, "logprobs_from": start, "max_tokens": 0}
 
 
 def _question(answer: Answer, max_tokens: int) -> Json:
     greedy = {"temperature": 0, "max_tokens": max(1, max_tokens)}
     if not isinstance(answer.prompt, list):
         return {"prompt": answer.prompt} | greedy
-    # Datasets carry keys, such as a turn's weight, that a request may not have.
-    keys = ("role", "content", "name", "tool_calls", "tool_call_id")
-    turns = [{key: turn[key] for key in keys if turn.get(key) is not None} for turn in answer.prompt]
     options = {"tools": answer.tools or [], "chat_template_kwargs": answer.template_options or {}}
-    return {"messages": turns} | options | greedy
+    return {"messages": answer.prompt} | options | greedy
 
 
 def _last_words(answer: Answer) -> str:
-    return str(answer.prompt[-1].get("content") if isinstance(answer.prompt, list) else answer.prompt)
+    return text_of(answer.prompt[-1]) if isinstance(answer.prompt, list) else str(answer.prompt)
