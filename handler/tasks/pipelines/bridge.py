@@ -7,6 +7,7 @@ when a job ends. A subclass names the pipeline, and says how an instance becomes
 import weakref
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
@@ -70,7 +71,7 @@ class PipelineTask(Task):
         self.pipelines: dict[str | None, Any] = {None: self._pipeline(self._preprocessors)}
         self._executor = PipelineExecutor(self.model, self.bank)
         self._held: weakref.WeakSet[Work] = weakref.WeakSet()
-        self._holding = Lock()
+        self._holding, self._one_long_input = Lock(), Lock()
 
     @abstractmethod
     def call(self, options: Any, pipeline: Any) -> PipelineCall:
@@ -91,8 +92,10 @@ class PipelineTask(Task):
         call = self.call(options, pipeline)
         # Private by its name, but transformers documents it as what every pipeline implements.
         before, during, after = pipeline._sanitize_parameters(**call.arguments)
-        made = pipeline.preprocess(call.inputs, **before)
-        pieces = [made] if isinstance(made, Mapping) else list(made)
+        # The spectrogram of a long recording takes a gigabyte for a moment.
+        with self._one_long_input if call.is_long else nullcontext():
+            made = pipeline.preprocess(call.inputs, **before)
+            pieces = [made] if isinstance(made, Mapping) else list(made)
         adapter = self.bank[options.adapter] if options.adapter else None
         work = Work(pipeline, adapter, pieces, during, after, call.max_rows, call.is_long, call.notes)
         with self._holding:
