@@ -34,6 +34,8 @@ class Progress:
     trace: Trace
     size: int
     running: dict[int, Job] = field(default_factory=dict)
+    # The places that the running jobs count as.
+    held: int = 0
     # Where each running job's tokens are counted.
     usages: dict[int, AdapterUsage] = field(default_factory=dict)
     # One for each name, so that all of a request's instances see the same version of an adapter.
@@ -88,17 +90,15 @@ class Admission:
         self.adapter_lru.begin_round()
         # One request never takes every place, so a small one starts at once beside a huge one.
         share = capacity - capacity // 8
-        turns = [
-            (len(each.running), age, each) for age, each in enumerate(self.requests.values()) if each.waiting
-        ]
+        turns = [(each.held, age, each) for age, each in enumerate(self.requests.values()) if each.waiting]
         heapq.heapify(turns)
         errors, deadline = [], time.monotonic() + _ROUND_SECONDS
         while turns and self.running < capacity and turns[0][0] < share:
-            held, age, progress = heapq.heappop(turns)
+            _, age, progress = heapq.heappop(turns)
             job, unprepared = progress.waiting[0].job, progress.waiting[0].options is not None
             try:
                 if self._start_next(progress) and progress.waiting:
-                    heapq.heappush(turns, (held + 1, age, progress))
+                    heapq.heappush(turns, (progress.held, age, progress))
             except Exception as error:
                 errors.append(job.event(error=explain(error, "starting the request", job.index)))
                 self.leave(job.request_id)
@@ -118,6 +118,7 @@ class Admission:
             if event.result is not None or progress.trace.first_output_at is None:
                 _note_output(progress, event)
             if event.result is not None or event.error:
+                progress.held -= self._task.places(progress.running[event.index])
                 self._retire(progress.running.pop(event.index))
                 ended.add(event.request_id)
             if event.request_id not in failed:
@@ -141,6 +142,7 @@ class Admission:
         name = waiting.root_name or waiting.adapter or BASE_MODEL
         progress.usages[waiting.job.index] = progress.trace.adapters.setdefault(name, usage)
         progress.running[waiting.job.index] = progress.waiting.popleft().job
+        progress.held += self._task.places(waiting.job)
         self.running += 1
         self.waiting -= 1
         return True

@@ -19,6 +19,7 @@ from ..worker.process import WorkerProcess
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 10
+_LARGE_BYTES = 2**20
 
 
 class Inbox:
@@ -65,6 +66,7 @@ class Backend:
         self._inboxes: dict[str, Inbox] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._writer: asyncio.StreamWriter | None = None
+        self._sending_large = asyncio.Lock()
 
     async def connect(self) -> None:
         """Wait for the model to load, or raise why it did not."""
@@ -81,7 +83,8 @@ class Backend:
         request_id = uuid.uuid4().hex
         inbox = self._inboxes[request_id] = Inbox()
         taken = asyncio.Event()
-        self._start(self._send(WorkerRequest(request_id, route, body), taken))
+        send = self._send_in_turn if len(body) > _LARGE_BYTES else self._send
+        self._start(send(WorkerRequest(request_id, route, body), taken))
         try:
             yield inbox
         finally:
@@ -127,7 +130,14 @@ class Backend:
         """Set `taken` once no later request can overtake this one."""
         assert self._writer
         self._writer.write(pack(request))
+        await self._writer.drain()
         taken.set()
+
+    async def _send_in_turn(self, request: WorkerRequest, taken: asyncio.Event) -> None:
+        """Large bodies go one at a time, so that steps and small requests come between them."""
+        async with self._sending_large:
+            self._start(self._send(request, taken))
+            await taken.wait()
 
     async def _abort(self, request_id: str, taken: asyncio.Event) -> None:
         await taken.wait()

@@ -91,6 +91,10 @@ class Task(ABC):
         """The bytes that a job's work holds, where that can be far more than its request had."""
         return 0
 
+    def places(self, job: Job) -> int:
+        """How many of the `capacity` places a prepared job counts as, within its request's share of them."""
+        return 1
+
     def describe(self) -> Json:
         """Facts that clients need, such as `chat` (whether there is a template) and `context_length`."""
         return {}

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
@@ -15,13 +16,15 @@ from torch import Tensor
 from ..engine.sampling import Processor
 from ..errors import BadRequest, Overloaded, UsageError, import_extra
 from .answer_grammar import AnswerGrammar
-from .schemas import MAX_SCHEMA_BYTES, InexactConstant, enforceable
+from .schemas import MAX_PROPERTIES, MAX_SCHEMA_BYTES, InexactConstant, enforceable
 
 # A compiled grammar takes 100 to 300 times the memory of its text. This is the text of all that are in use.
 MAX_LIVE_BYTES = 4 * 2**20
 _LEAST_BYTES = 2048
-# Each optional property that may come next is four items of the parser. A mask takes 5 ms for this many.
-_MOST_ITEMS = 4100
+# Each optional property that may come next is four items of the parser.
+_MOST_ITEMS = 4 * MAX_PROPERTIES + 100
+# A mask may take 2 ms with this many subschemas, and 60 ms with ten times as many.
+_FEW_SUBSCHEMAS = 500
 # How many stay compiled after their last request.
 _KEPT = 8
 # llguidance's recursion overflows a usual stack, which kills the process. Unused stack costs no memory.
@@ -32,8 +35,9 @@ _stack_size_lock = threading.Lock()
 class _Grammar:
     """Compiled once, by the first thread that needs it. Each answer gets a copy of `matcher`."""
 
-    def __init__(self, size: int) -> None:
-        self.size = min(max(size, _LEAST_BYTES), MAX_SCHEMA_BYTES)
+    def __init__(self, source: str) -> None:
+        self.size = min(max(len(source), _LEAST_BYTES), MAX_SCHEMA_BYTES)
+        self.subschemas = source.count("{")
         self.lock = threading.Lock()
         self.matcher: Any = None
 
@@ -44,9 +48,14 @@ class SchemaCompiler:
     def __init__(self, tokenizer: Any, vocabulary: int, stop_tokens: Collection[int]) -> None:
         try:
             self._llguidance = llguidance = import_extra("llguidance", "llguidance", "json_schema")
-            read = import_extra("llguidance.hf", "llguidance", "json_schema").from_tokenizer
+            if not hasattr(tokenizer, "backend_tokenizer"):
+                raise ValueError("it needs a model whose tokenizer has a tokenizer.json")
             size, stops = max(vocabulary, len(tokenizer)), sorted(stop_tokens)
-            plain = llguidance.TokenizerWrapper(_PlainText(read(tokenizer, size, stops, slices=[])))
+            started = time.thread_time()
+            own = llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), size, stops, slices=[])
+            # Each reading holds the GIL throughout, so the model's steps get a turn between the two.
+            time.sleep((time.thread_time() - started) / 2)
+            plain = llguidance.TokenizerWrapper(_PlainText(own))
             self._vocabulary = llguidance.LLTokenizer(plain, size, stops)
         except (UsageError, ValueError) as error:
             raise BadRequest(str(error), "json_schema") from None
@@ -78,7 +87,7 @@ class SchemaCompiler:
             if (grammar := self._live.get(source)) is None:
                 if sum(each.size for each in self._live.values()) > MAX_LIVE_BYTES:
                     raise Overloaded("too many different schemas are in use; try again, with fewer at once")
-                grammar = self._live[source] = _Grammar(len(source))
+                grammar = self._live[source] = _Grammar(source)
         with grammar.lock:
             if grammar.matcher is None:
                 try:
@@ -89,7 +98,7 @@ class SchemaCompiler:
                     raise BadRequest(matcher.get_error().partition("\n")[0][:300], field)
                 grammar.matcher = matcher
                 self._recent.append(grammar)
-        return _GrammarMask(grammar)
+        return GrammarMask(grammar)
 
     def _matcher(self, grammar: str) -> Any:
         limits = self._llguidance.LLParserLimits(max_items_in_row=_MOST_ITEMS)
@@ -114,7 +123,7 @@ class _PlainText:
     """A vocabulary as llguidance's `TokenizerWrapper` takes it, in which text stays text.
 
     llguidance tokenizes the text that a grammar forces. The model's tokenizer would read `</s>` in it as the
-    end token, and may normalize it or add a space.
+    end token, and may normalize, pad or cut it, or add a space.
     """
 
     bos_token_id = None
@@ -134,12 +143,18 @@ class _PlainText:
         return tokens
 
 
-class _GrammarMask:
+class GrammarMask:
     """A processor that is called once for each token, in order."""
 
     def __init__(self, grammar: _Grammar) -> None:
         self._grammar = grammar
         self._matcher: Any = None
+
+    @property
+    def batch_share(self) -> float:
+        """The part of a batch that its answer counts as, since its masks are made within the step."""
+        subschemas = self._grammar.subschemas
+        return subschemas / (2 * MAX_PROPERTIES) if subschemas > _FEW_SUBSCHEMAS else 0
 
     def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
         if self._matcher is None:

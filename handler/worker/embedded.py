@@ -3,10 +3,14 @@
 import contextlib
 import selectors
 import socket
+import time
 
 from .frames import READ_SIZE, Frame, ResponseChunk, Unpacker, WorkerRequest, pack
 from .service import Service
 from .startup import Link
+
+# While large bodies keep coming, a step runs after this long.
+_READING_SECONDS = 0.05
 
 
 def serve(service: Service, gateway: socket.socket) -> None:
@@ -21,7 +25,10 @@ def serve(service: Service, gateway: socket.socket) -> None:
 
     while True:
         frames: list[Frame] = []
-        while not (service.busy or frames) or unpacker.midway or selector.select(0):
+        deadline = time.monotonic() + _READING_SECONDS
+        while not (service.busy or frames) or (
+            time.monotonic() < deadline and (unpacker.midway or selector.select(0))
+        ):
             if not (data := gateway.recv(READ_SIZE)):
                 return
             frames += unpacker.feed(data)

@@ -1,5 +1,6 @@
 """The seq2seq task: encoder-decoder models."""
 
+import math
 from pathlib import Path
 from typing import ClassVar
 
@@ -51,6 +52,10 @@ class Seq2Seq(Task):
         work = reader.read(options, self._bank[options.adapter] if options.adapter else None)
         self.engine.check_room(work.sequence)
         return work
+
+    def places(self, job: Job) -> int:
+        search = job.work.sequence.beam_search
+        return math.ceil(search.width * min(self.capacity / _MOST_ROWS, 1)) if search else 1
 
     def add(self, job: Job) -> None:
         self._jobs[job.work.sequence] = job
