@@ -14,6 +14,7 @@ from ..errors import BadRequest
 from ..messages import Event, Json
 from ..models.loading import load_for
 from ..text.generation_defaults import DEFAULT_MAX_TOKENS, GenerationDefaults
+from ..text.grammar import GrammarMask
 from ..text.prompting import Prompting
 from .adapter_files import adapter_generation_config, adapter_tokenizer
 from .answer import Answer
@@ -145,6 +146,10 @@ class TextGeneration(Task):
             )
         wanted = options.max_length or prompt + (defaults.config.max_new_tokens or DEFAULT_MAX_TOKENS)
         return min(wanted, context) - prompt
+
+    def places(self, job: Job) -> int:
+        processors = job.work.sequence.sampling.processors if isinstance(job.work, _Work) else ()
+        return 1 + int(self.capacity * sum(p.batch_share for p in processors if isinstance(p, GrammarMask)))
 
     def add(self, job: Job) -> None:
         if not isinstance(job.work, _Work):

@@ -78,6 +78,7 @@ def text_cases():
     yield "adapter name", [predict([{"prompt": "a", "adapter": "a/" * 511 + "a"}] * MAX_INSTANCES)]
     yield "properties", [with_schema(properties(MAX_PROPERTIES), 16, 1)]
     yield "optional properties", [with_schema(properties(1000), 56)]
+    yield "many optional properties", [with_schema(properties(MAX_PROPERTIES), 16)]
     yield "shared schema", [with_schema(properties(400), MAX_INSTANCES, 1)]
     yield "schemas", [predict([{"prompt": "a", "json_schema": {"const": n}} for n in range(1500)], **ONE)]
     yield "schema size", [with_schema({"enum": [f"v{n * 7919}" for n in range(19_000)]}, 56)]

@@ -148,3 +148,13 @@ def test_t5_looks_at_wo_without_unpacking_it(seq2seq_folder, monkeypatch, kind):
     runtime = serve(seq2seq_folder(kind))
     assert isinstance(runtime.task.model.encoder.block[0].layer[-1].DenseReluDense.wo, PackedLinear)
     assert answers(runtime, PROMPTS[1:2], max_tokens=3, ignore_eos=True)[0][1] == 3
+
+
+def test_one_requests_beams_leave_room_for_another_request(seq2seq_runtime):
+    runtime, instance = seq2seq_runtime("madlad"), {"prompt": "A tree", "ignore_eos": True}
+    runtime.submit(Request("wide", [instance | {"num_beams": 16, "max_tokens": 20}] * 56))
+    runtime.step()
+    runtime.submit(Request("small", [instance | {"max_tokens": 1}]))
+    events = runtime.step() + runtime.step()
+    runtime.abort("wide")
+    assert [event.request_id for event in events if event.result] == ["small"]
