@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ..engine.sampling import SampledToken
-from ..errors import BadRequest, MarulaError
+from ..errors import BadRequest, ModelError
 from ..messages import Event, Json
 from ..text.detokenizer import Detokenizer, StopStrings, cached_on_tokenizer, quickest_decoder, special_tokens
 from ..text.logprobs import Logprobs, TokenTexts
@@ -70,7 +70,7 @@ class Answer:
             if choice.token is None:
                 self.finished = True
                 reason = "its schema, penalties or other rules leave no token to choose"
-                error = BadRequest(reason, index=job.index) if choice.ruled_out else MarulaError(_NOT_FINITE)
+                error = BadRequest(reason, index=job.index) if choice.ruled_out else ModelError(_NOT_FINITE)
                 return job.event(error=error)
             if ending := self._take(choice, choice.token, eager=job.stream or self._watches_text):
                 result = self._finish(ending, choice.token)

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from marula.errors import UsageError
@@ -97,6 +98,17 @@ def test_complete_checkpoints_and_their_base_are_ranked_by_pefts_loss(run, tmp_p
     assert (code, report["best"]) == (0, min(expected, key=expected.get))
 
 
+def test_a_checkpoint_that_diverged_is_left_out(run, tmp_path, evaluate):
+    steps = {step: run.with_name("20") for step in (20, 40)}
+    weights = checkpoints(tmp_path / "run", steps) / "checkpoint-40/adapter_model.safetensors"
+    save_file({name: each * torch.nan for name, each in load_file(weights).items()}, weights)
+    data = ("--data", write(tmp_path / "rows.jsonl", ROWS))
+    code, report = evaluate(tmp_path / "run", *data, "--json")
+    assert (code, {each["name"] for each in report["candidates"]}) == (0, {"base", "checkpoint-20"})
+    code, printed = evaluate(tmp_path / "run", *data, "--baseline", weights.parent)
+    assert (code, "NaN" in printed) == (1, True)
+
+
 def test_an_archive_is_scored_on_a_table_of_chats(run, tmp_path, evaluate):
     adapter = run / "checkpoint-20"
     assert marula("pack", adapter, "-o", tmp_path / "tuned.mar") == 0
@@ -107,6 +119,16 @@ def test_an_archive_is_scored_on_a_table_of_chats(run, tmp_path, evaluate):
     (found,) = report["candidates"]
     assert (code, found["name"], report["pack"], report["passed"]) == (0, "tuned.mar", None, True)
     assert found["loss"] == pytest.approx(loss(run.with_name("model"), adapter, SPLIT[:2]), abs=1e-3)
+
+
+def test_long_answers_are_scored_across_steps(run, tmp_path, evaluate):
+    texts = ["é" * count + "." for count in (5, 90, 120, 200, 31)]
+    rows = [{"prompt": prompt, "completion": text} for prompt, text in zip(texts[::-1], texts, strict=True)]
+    rows[3]["prompt"] = rows[1]["prompt"] = "a."
+    data = ("--data", write(tmp_path / "rows.jsonl", rows), "--precision", "float32", "--json")
+    (found,) = evaluate(run.with_name("model"), *data)[1]["candidates"]
+    split = [("<s>" + row["prompt"], row["completion"] + "</s>") for row in rows]
+    assert found["loss"] == pytest.approx(loss(run.with_name("model"), None, split), abs=1e-4)
 
 
 def test_only_the_answer_is_scored_where_a_template_moves_the_system_turn():

@@ -29,6 +29,8 @@ class Candidate:
     step: int | None = None
     # A base that nobody named is left out if it cannot answer, as when it lacks a head or a chat template.
     optional: bool = False
+    # Likewise a checkpoint that was found in a run, if it is broken.
+    in_run: bool = False
 
     @property
     def identity(self) -> str:
@@ -56,7 +58,7 @@ class Finder:
         uses = Counter(each.name for each in listed)
         return [replace(each, name=each.uri) if uses[each.name] > 1 else each for each in listed]
 
-    def one(self, uri: str, name: str, step: int | None = None) -> Candidate:
+    def one(self, uri: str, name: str) -> Candidate:
         settings = load_settings(self.flags | {"model": uri}, environ=self.environ)
         if is_archive(uri):
             archive = archive_settings(open_archive(uri, settings.fetcher()))
@@ -69,7 +71,7 @@ class Finder:
             "adapter": _absolute(settings.adapter),
             "adapters": {},
         }
-        return Candidate(name, uri, settings.model_copy(update=places), step)
+        return Candidate(name, uri, settings.model_copy(update=places))
 
     def _in(self, uri: str) -> Iterator[Candidate]:
         folder = local_path(uri)
@@ -86,7 +88,7 @@ class Finder:
             if each.flaw:
                 log.warning("%s is left out: %s", name, each.flaw)
             else:
-                yield self.one(str(folder / name), name.as_posix(), each.number)
+                yield replace(self.one(str(folder / name), name.as_posix()), step=each.number, in_run=True)
 
 
 def _absolute(uri: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """A ranking as a table of text, and as one page of HTML."""
 
+import math
 from collections.abc import Iterable
 from html import escape
 
@@ -7,12 +8,12 @@ from ...messages import Json
 from .run import Ranking
 
 _FIGURES = ("loss", "exact_match", "accuracy", "macro_f1", "mse", "mae")
-_MOST_ANSWERS = 200
+_MOST_ANSWERS, _MOST_LABELS = 200, 12
 _WIDTH, _HEIGHT, _MARGIN = 720, 260, 60
 _STYLE = (
     "body{font:15px system-ui;max-width:70em;margin:2em auto;padding:0 1em}table{border-collapse:collapse}"
     "td,th{border:1px solid #ccc;padding:.3em .6em;text-align:left;vertical-align:top;white-space:pre-wrap}"
-    "svg{max-width:100%}text{font-size:12px;text-anchor:middle}"
+    "td{overflow-wrap:anywhere;min-width:3em}svg{max-width:100%}text{font-size:12px;text-anchor:middle}"
 )
 
 
@@ -67,11 +68,12 @@ def _curve(report: Json) -> str:
         return [_MARGIN + (each - low) / span * (size - 2 * _MARGIN) for each in numbers]
 
     places = [(x, _HEIGHT - y) for x, y in zip(spread(steps, _WIDTH), spread(values, _HEIGHT), strict=True)]
-    marks = "".join(
-        f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4"/><text x="{x:.1f}" y="{y - 10:.1f}">{value:.3f}</text>'
-        f'<text x="{x:.1f}" y="{_HEIGHT - 20}">{step}</text>'
-        for (x, y), (step, value) in zip(places, points, strict=True)
-    )
+    marks, every = "", math.ceil(len(points) / _MOST_LABELS)
+    for number, ((x, y), (step, value)) in enumerate(zip(places, points, strict=True)):
+        marks += f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4"><title>{step}: {value:.4f}</title></circle>'
+        if number % every == 0:
+            marks += f'<text x="{x:.1f}" y="{y - 10:.1f}">{value:.3f}</text>'
+            marks += f'<text x="{x:.1f}" y="{_HEIGHT - 20}">{step}</text>'
     line = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
     return (
         f"<h2>{metric.capitalize()} by step</h2>"

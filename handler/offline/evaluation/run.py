@@ -2,13 +2,12 @@
 
 import gc
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from ...descriptions import TEXT_CLASSIFICATION
-from ...errors import BadRequest, MarulaError, ModelError, UsageError
+from ...errors import BadRequest, ModelError, UsageError
 from ...messages import Json
 from ...runtime import Runtime
 from ...settings import BASE_MODEL, Settings
@@ -75,12 +74,10 @@ class Evaluation:
 
     def rank(self, candidates: list[Candidate], baseline: Candidate | None = None) -> Ranking:
         wanted = {each.identity: each for each in (*candidates, *filter(None, [baseline]))}
-        scored: dict[str, Scores] = {}
-        for settings, group in loads(list(wanted.values())):
-            with _left_out_if_optional(*group.values()):
-                scored |= self._score_load(settings, group)
-            gc.collect()
-        metrics = {scored[key].metric for key, each in wanted.items() if not each.optional}
+        scored = self._score_all(list(wanted.values()))
+        metrics = {scores.metric for key, scores in scored.items() if not wanted[key].optional}
+        if not any(each.identity in scored and not each.optional for each in candidates):
+            raise ModelError("no checkpoint can be scored; the warnings above say why")
         if len(metrics) > 1:
             raise UsageError("the models do different tasks, so they cannot be ranked together")
         # An adapter may have given its base another task.
@@ -89,16 +86,37 @@ class Evaluation:
         ranked = sorted(pairs, key=lambda pair: (pair[1].badness, -pair[1].figures.get("macro_f1", 0)))
         return Ranking(ranked, (baseline, scored[baseline.identity]) if baseline else None)
 
+    def _score_all(self, candidates: list[Candidate]) -> dict[str, Scores]:
+        """A run that diverged has broken checkpoints, and the others are still worth ranking."""
+        scored: dict[str, Scores] = {}
+        pending = list(loads(candidates))
+        while pending:
+            settings, group = pending.pop(0)
+            try:
+                scored |= self._score_load(settings, group)
+            except ModelError as error:
+                first, *others = group.values()
+                if others:
+                    # Each loads alone, to show which is at fault.
+                    pending[:0] = [load for each in group.values() for load in loads([each])]
+                elif not (first.optional or first.in_run):
+                    raise
+                else:
+                    log.warning("%s is left out: %s", first.name, error)
+            gc.collect()
+        return scored
+
     def _score_load(self, settings: Settings, group: dict[str, Candidate]) -> dict[str, Scores]:
         scored = {}
         with closing(Runtime(settings)) as runtime:
             for adapter, candidate in group.items():
                 log.info("Scoring %s", candidate.name)
-                with _left_out_if_optional(candidate):
-                    try:
-                        scored[candidate.identity] = self._score(Asker(runtime, adapter))
-                    except MarulaError as error:
-                        raise type(error)(f"{candidate.name}: {error}") from None
+                try:
+                    scored[candidate.identity] = self._score(Asker(runtime, adapter))
+                except UsageError as error:
+                    if not candidate.optional:
+                        raise UsageError(f"{candidate.name}: {error}") from None
+                    log.warning("%s is left out: %s", candidate.name, error)
         return scored
 
     def _score(self, asker: Asker) -> Scores:
@@ -116,15 +134,3 @@ class Evaluation:
                 raise UsageError(error.reason) from None
             raise self.examples.fault(rows[error.index].line, error.reason) from None
         raise UsageError(f"eval scores text-generation and text-classification, and this is {served['task']}")
-
-
-@contextmanager
-def _left_out_if_optional(*candidates: Candidate) -> Iterator[None]:
-    try:
-        yield
-    except (UsageError, ModelError) as error:
-        if not all(each.optional for each in candidates):
-            raise
-        log.warning(
-            "%s is left out: %s", candidates[0].name, str(error).removeprefix(f"{candidates[0].name}: ")
-        )
