@@ -13,7 +13,7 @@ from ..adapters.bank import Adapter
 from ..kernels.device_gemm import unrounded_inputs
 from ..kernels.interface import BLOCK
 from ..kernels.linear import rounds_inputs
-from ..models.check import require_same
+from ..models.check import drift_of, require_same
 from ..models.paged_model import TRACED_TOKENS, PagedModel, float32_activations
 from ..models.parts.projection import is_projection
 from ..models.parts.trace import Call
@@ -28,6 +28,10 @@ _SHORT = 3
 # About one decoder layer's worth.
 _ADAPTED_LAYERS = 8
 _RANK = 2
+# The relative error of rounding to bfloat16.
+_ROUNDING = 2**-8
+# How far rounding every GEMM's inputs to FP8 may move the logits.
+_FP8_NOISE = 0.25
 
 
 def trial_layout(model: PagedModel) -> CacheLayout:
@@ -47,36 +51,38 @@ class Trial:
         self._tokens = [4 + 37 * index % (vocabulary - 4) for index in range(1, self._long + 2)]
         self._source = self._tokens[-5:] if model.config.is_encoder_decoder else []
         self._edits = _made_up_lora(trace, model.dtype) if trace else {}
-        # [step, sequence, vocabulary]
-        self._expected = self._plain_logits(widened=trace is not None and model.device.type == "cpu")
-
-    @unrounded_inputs()
-    def _plain_logits(self, widened: bool) -> Tensor:
-        with ExitStack() as hooks:
-            if widened:
+        with unrounded_inputs(), ExitStack() as stack:
+            if trace and model.device.type == "cpu":
                 # As in the engine, so that less of the difference is the plain model's own rounding.
-                hooks.enter_context(float32_activations(self._model))
-            long = self._last_two_logits(self._long + 1)
+                stack.enter_context(float32_activations(model))
+            long = self._last_logits(self._long + 1, 2 if exact else self._long)
+            self._noise = 0 if exact or not trace else drift_of(self._logits_after_a_rounding(), long)
             for layer, edit in self._edits.items():
-                hooks.enter_context(
+                stack.enter_context(
                     layer.register_forward_hook(lambda _, x, out, edit=edit: edit.apply(out, x[0]))
                 )
-            return torch.stack((long, self._last_two_logits(_SHORT + 1)), 1)
+            # [step, sequence, vocabulary]
+            self._expected = torch.stack((long[-2:], self._last_logits(_SHORT + 1, 2)), 1)
 
-    def _last_two_logits(self, length: int) -> Tensor:
+    def _logits_after_a_rounding(self) -> Tensor:
+        """Some models amplify rounding so much that two right ways of running them differ widely."""
+
+        def nudge(module: Any, args: Any, embeddings: Tensor) -> Tensor:
+            signs = torch.arange(embeddings.numel(), device=embeddings.device).sin().view_as(embeddings)
+            return (embeddings * (1 + _ROUNDING * signs)).to(embeddings.dtype)
+
+        with self._model.get_input_embeddings().register_forward_hook(nudge):
+            return self._last_logits(self._long + 1, self._long)
+
+    def _last_logits(self, length: int, rows: int) -> Tensor:
         ids = torch.tensor([self._tokens[:length]], device=self._model.device)
+        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
         if self._source:
-            logits: Tensor = self._model(
-                input_ids=ids.new_tensor([self._source]), decoder_input_ids=ids
-            ).logits
-            return logits[0, -2:]
-        fewer = (
-            {"logits_to_keep": 2}
-            if "logits_to_keep" in inspect.signature(self._model.forward).parameters
-            else {}
-        )
-        logits = self._model(input_ids=ids, use_cache=False, **fewer).logits
-        return logits[0, -2:]
+            inputs = {"input_ids": ids.new_tensor([self._source]), "decoder_input_ids": ids}
+        elif "logits_to_keep" in inspect.signature(self._model.forward).parameters:
+            inputs["logits_to_keep"] = rows
+        logits: Tensor = self._model(**inputs).logits
+        return logits[0, -rows:]
 
     @unrounded_inputs()
     def check(self, runner: ModelRunner, with_lora: bool = True) -> None:
@@ -91,6 +97,7 @@ class Trial:
         projections.set_adapters([adapter] if with_lora else [])
         # A graph repeats what it captured, so its inputs are rounded even here.
         fp8_inputs = runner.graphs is not None and self._rounds_inputs
+        noise = max(self._noise, _FP8_NOISE if fp8_inputs else 0)
         for sequence in pair:
             runner.cache.open(sequence)
         try:
@@ -98,7 +105,7 @@ class Trial:
                 chunks = [Chunk(sequence, sequence.uncomputed) for sequence in pair]
                 for sequence in pair:
                     runner.cache.extend(sequence, len(sequence.tokens))
-                require_same(runner(chunks), expected[: len(pair)], self._exact, fp8_inputs)
+                require_same(runner(chunks), expected[: len(pair)], self._exact, noise)
                 for chunk in chunks:
                     runner.cache.advance(chunk.sequence, chunk.count)
                     chunk.sequence.tokens = self._tokens[: chunk.sequence.computed + 1]
@@ -110,7 +117,7 @@ class Trial:
     @unrounded_inputs()
     def check_padding(self) -> bool:
         """Whether `generate` gives a short prompt the same logits beside a long one as alone."""
-        short = self._last_two_logits(_SHORT + 1)[1]
+        short = self._last_logits(_SHORT + 1, 1)[0]
         with closing(
             Generation(self._model, [self._tokens[: self._long], self._tokens[:_SHORT]], 2)
         ) as generation:
@@ -119,6 +126,7 @@ class Trial:
         require_same(logits, torch.stack((self._expected[1, 0], short)), self._exact)
         return True
 
+    @unrounded_inputs()
     def check_interleaving(self) -> bool:
         """Whether two calls of `generate` can take turns. RecurrentGemma keeps its state in its modules."""
         prompts = self._tokens[: self._long], self._tokens[:_SHORT]

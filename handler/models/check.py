@@ -18,15 +18,20 @@ class Unsupported(Exception):
     """Why a faster way cannot run a model."""
 
 
-def require_same(found: Tensor, expected: Tensor, exact: bool, fp8_inputs: bool = False) -> None:
+def drift_of(found: Tensor, expected: Tensor) -> float:
+    """The relative difference in the row where it is largest."""
+    found, expected = found.float().cpu(), expected.float().cpu()
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def require_same(found: Tensor, expected: Tensor, exact: bool, noise: float = 0) -> None:
     """Compare rows of outputs with the plain model's. `exact` is for float32 without quantization.
 
-    `fp8_inputs` is for outputs that could not be made under `unrounded_inputs`.
+    `noise` is how far one rounding moves the plain model's own outputs. Unrelated rows differ by about 1.4.
     """
-    found, expected = found.float().cpu(), expected.float().cpu()
-    drift = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    drift = drift_of(found, expected)
     # Rounding is amplified where activations are 16-bit, or are rounded for an integer GEMM.
-    if not drift <= (2e-3 if exact else 0.5 if fp8_inputs else 0.1):
+    if not drift <= (2e-3 if exact else max(0.1, min(2 * noise, 0.9))):
         raise Unsupported(f"its outputs differ from the plain model's by {drift:.1%}")
 
 
