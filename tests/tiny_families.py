@@ -55,8 +55,8 @@ FAMILIES = {
         WINDOW
         | UNTIED
         | {
-            "num_hidden_layers": 4,
-            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_hidden_layers": 5,
+            "layer_types": ["sliding_attention", *MIXED["layer_types"] * 2],
             "num_kv_shared_layers": 2,
             "vocab_size_per_layer_input": tiny.VOCABULARY,
             "hidden_size_per_layer_input": 8,

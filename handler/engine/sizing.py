@@ -76,14 +76,14 @@ def choose_sizes(
         layout = replace(
             layout, max_evictable_blocks=max(layout.blocks.values()), max_snapshots=layout.state_slots
         )
-    cheap_rows = 64 if on_gpu else 24 if runs_bfloat16_natively(device) else 12
+    speculation_budget = 64 if on_gpu else 24 if runs_bfloat16_natively(device) else 12
     return Sizes(
         cache=layout,
         block_bytes=dict(block_bytes),
         cache_bytes=_bytes_of(layout.blocks, block_bytes) + layout.state_slots * state_bytes,
         max_batched_tokens=max_batched_tokens,
         # A recurrent state cannot be taken back to before a rejected draft token.
-        speculation_budget=cheap_rows if speculation and not state_bytes else 0,
+        speculation_budget=speculation_budget if speculation and not state_bytes else 0,
         max_draft=7 if on_gpu else 15,
         overlap_scheduling=on_gpu,
     )

@@ -13,6 +13,7 @@ from safetensors import safe_open
 
 from ..kernels.linear import PackedLinear
 from ..storage import FolderSource
+from ..transformers_internals import patterns_not_in_checkpoint
 from ..weights.formats import stored_tensors
 from ..weights.header import Tensor
 from .spec import ModelSpec
@@ -25,7 +26,7 @@ def stored_half_type(spec: ModelSpec, skeleton: Any) -> torch.dtype | None:
     if spec.settings.trust_remote_code or (spec.device.type, spec.dtype) != ("cpu", torch.float32):
         return None
     # Marian computes its position tables as parameters, and they would be rounded.
-    computed = getattr(skeleton, "_keys_to_ignore_on_load_missing", None) or ()
+    computed = patterns_not_in_checkpoint(skeleton)
     if any(re.search(pattern, name) for pattern in computed for name, _ in skeleton.named_parameters()):
         return None
     tensors = _stored_floats(spec)

@@ -18,6 +18,7 @@ from ..errors import ModelError
 from ..kernels.linear import pack_linears
 from ..quantization.base import QuantizationMode, choose_mode, stored_config
 from ..storage import FolderSource
+from ..transformers_internals import weight_conversions
 from ..weights.configs import CONFIG, read_config
 from ..weights.formats import COMPILED_PREFIX, stored_tensor_names
 from ..weights.kind import architecture_of, has_foreign_head
@@ -154,7 +155,7 @@ class _Reader:
 
 def _forget_renaming(model: Any) -> None:
     """`save_pretrained` undoes the renamings of the load, and an export should not have that prefix."""
-    used = getattr(model, "_weight_conversions", None) or []
+    used = weight_conversions(model)
     used[:] = [each for each in used if each.source_patterns != [re.escape(COMPILED_PREFIX)]]
 
 

@@ -15,9 +15,11 @@ from transformers import PreTrainedModel
 from ..adapters.bank import AdapterBank
 from ..kernels.interface import KernelBackend
 from ..kernels.linear import PackedLinear
+from ..transformers_internals import forward_name
 from .check import Unsupported
 from .parts.attention import FusedAttention
-from .parts.base import Part, forward_name, replaced
+from .parts.attention_variants import NormedAttention, ScaledQueryAttention
+from .parts.base import Part, replaced
 from .parts.context import ForwardContext, Route, StepTensors
 from .parts.decoder_layer import DecoderLayer
 from .parts.mlp import GatedMlp
@@ -25,7 +27,7 @@ from .parts.norm import RmsNorm
 from .parts.paged_attention import PagedAttention, attend_with, redirected_attention
 from .parts.projection import Projections
 from .parts.recurrent import GatedDeltaNet, Recurrent, ShortConv
-from .parts.rope import LengthScaledRope, is_rotary_embedding
+from .parts.rope import LengthScaledRope, LengthScaling, is_rotary_embedding
 from .parts.trace import Call, Tracer
 from .vision import VisionTower, takes_images
 
@@ -35,7 +37,11 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def _traced_positions(model: Any) -> Tensor:
-    return torch.arange(1, 2 * TRACED_TOKENS, 2, device=model.device)
+    """They span the context, since what depends on the position may be near 1 at its start."""
+    config = model.config.get_text_config()
+    scaling = LengthScaling.of(config)
+    length = scaling.threshold if scaling else getattr(config, "max_position_embeddings", None)
+    return torch.linspace(1, (length or 2 * TRACED_TOKENS) - 1, TRACED_TOKENS, device=model.device).long()
 
 
 def _decode(model: Any, tokens: Tensor, position_ids: Tensor) -> Tensor:
@@ -72,7 +78,7 @@ class PagedModel:
             raise Unsupported("its attention has other keys than one for each token")
         self.projections = Projections(context, TRACED_TOKENS, model.dtype, adapter_slots)
         # A convolution's weights are read without a call.
-        convs = (each for call in calls for each in call.module.children() if isinstance(each, nn.Conv1d))
+        convs = {each for call in calls for each in call.module.children() if isinstance(each, nn.Conv1d)}
         self.projections.reached = {*(call.module for call in calls), *convs}
         self._rotaries = [call for call in calls if is_rotary_embedding(call)]
         context.rope_outputs = [call.result for call in self._rotaries]
@@ -86,8 +92,8 @@ class PagedModel:
         kinds = [kind for kind in getattr(config, "layer_types", None) or () if kind not in _ATTENTION_LAYERS]
         if len(kinds) > len(recurrent):
             raise Unsupported(f"it has {', '.join(sorted(set(kinds)))} layers of a kind of their own")
-        if getattr(model, "_is_stateful", False) and not recurrent:
-            raise Unsupported("it keeps a recurrent state of a kind of its own")
+        if len(convs) > len(recurrent):
+            raise Unsupported("it has convolutions of a kind of their own")
         self._link_layers(calls)
         outputs = [call.output for call in calls if call.output is not None]
         self.devices = list(dict.fromkeys([model.device, *(each.device for each in outputs)]))
@@ -114,7 +120,8 @@ class PagedModel:
     @classmethod
     def trace(cls, model: Any) -> Call:
         tracer, positions = Tracer(), _traced_positions(model)
-        forward = partial(cls.tracing_forward(model), 3 * positions, positions[None])
+        tokens = 3 + 6 * torch.arange(TRACED_TOKENS, device=model.device)
+        forward = partial(cls.tracing_forward(model), tokens, positions[None])
         # Its advice to install other kernels is for the plain layers, which are about to be replaced.
         advice = logging.getLogger("transformers.integrations.hub_kernels")
         with redirected_attention(cls.language_model(model)), replaced(advice, "disabled", True):
@@ -127,12 +134,11 @@ class PagedModel:
         if call.attention:
             layer = self.attention.layers[call.module]
             # Layers that share keys and values hand them on in their own `forward`.
-            shares = not layer.writes_cache or layer in self.attention.sources.values()
-            return (
-                FusedAttention.find(call, context, projections, layer, self.parts)
-                if fuse and not shares
-                else None
-            )
+            if not fuse or not layer.writes_cache or layer in self.attention.sources.values():
+                return None
+            kinds = (FusedAttention, NormedAttention, ScaledQueryAttention)
+            found = (kind.find(call, context, projections, layer, self.parts) for kind in kinds)
+            return next(filter(None, found), None)
         recurrent = GatedDeltaNet.find(call, context, projections) or ShortConv.find(
             call, context, projections
         )

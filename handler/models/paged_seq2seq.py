@@ -12,11 +12,12 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..adapters.bank import Adapter, AdapterBank
 from ..kernels.interface import AttentionBatch, KernelBackend
+from ..transformers_internals import forward_name
 from .check import Unsupported
 from .context_length import seq2seq_length
 from .paged_model import TRACED_TOKENS, PagedModel
 from .parts.attention import FusedAttention
-from .parts.base import Part, forward_name, replaced
+from .parts.base import Part, replaced
 from .parts.context import ForwardContext
 from .parts.encoder_decoder import CrossAttention, PositionEmbedding, RelativeBiasAttention, Tabulated
 from .parts.mlp import GatedMlp

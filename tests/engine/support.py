@@ -6,6 +6,23 @@ from marula.runtime import Runtime
 from marula.settings import Settings
 from tests import tiny
 
+FUSED = {"RmsNorm", "FusedAttention", "DecoderLayer", "GatedMlp"}
+# What else each family's modules become. The rest runs as transformers wrote it.
+PARTS = {
+    "qwen3-moe": FUSED - {"GatedMlp"},
+    "qwen3-next": FUSED | {"GatedDeltaNet"},
+    "qwen3.5": FUSED | {"GatedDeltaNet"},
+    "qwen3.5-moe": FUSED | {"GatedDeltaNet"},
+    "gemma4": {"RmsNorm", "NormedAttention", "GatedMlp"},
+    "gpt-oss": FUSED - {"GatedMlp"},
+    "mixtral": FUSED - {"GatedMlp"},
+    "ministral3": FUSED - {"FusedAttention"} | {"ScaledQueryAttention"},
+    "deepseek-v3": {"RmsNorm", "GatedMlp"},
+    "olmo3": {"RmsNorm", "NormedAttention", "GatedMlp"},
+    "cohere2": {"FusedAttention", "GatedMlp"},
+    "lfm2": FUSED | {"ShortConv"},
+}
+
 
 def runtime_for(folder, **settings):
     return Runtime(Settings(model=str(folder), **{"precision": "float32", "max_batch": 16} | settings))

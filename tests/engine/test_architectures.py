@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.engine.support import path_of, runtime_for, texts_of
+from tests.engine.support import PARTS, parts_of, path_of, runtime_for, texts_of
 from tests.tiny_families import DELTA_NET, SHARED, family_model
 
 WINDOW = {"sliding_window": 20}
@@ -91,11 +91,12 @@ def test_int8_is_the_same_from_a_half_checkpoint_and_from_its_widened_copy(famil
     assert first == second
 
 
-@pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss", "gemma4", "deepseek-v3", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss", "gemma4", "deepseek-v3", "lfm2", "ministral3"])
 def test_bfloat16_stays_near_float32_in_the_newer_families(family, tmp_path):
     folder = family_model(tmp_path, family, dtype=torch.bfloat16, initializer_range=0.05)
     runtime = runtime_for(folder, precision="bfloat16")
     assert path_of(runtime) == "paged"
+    assert parts_of(runtime) == PARTS[family]
     assert tiny.logprob_drift(runtime, folder, tiny.prompts(3)) < 0.1
 
 

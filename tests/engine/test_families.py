@@ -6,25 +6,8 @@ import torch
 from marula.engine import sizing
 from marula.messages import Request
 from tests import tiny
-from tests.engine.support import assert_as_reference, parts_of, path_of, runtime_for
+from tests.engine.support import FUSED, PARTS, assert_as_reference, parts_of, path_of, runtime_for
 from tests.tiny_families import FAMILIES, family_model
-
-FUSED = {"RmsNorm", "FusedAttention", "DecoderLayer", "GatedMlp"}
-# What else each family's modules become. The rest runs as transformers wrote it.
-PARTS = {
-    "qwen3-moe": FUSED - {"GatedMlp"},
-    "qwen3-next": FUSED | {"GatedDeltaNet"},
-    "qwen3.5": FUSED | {"GatedDeltaNet"},
-    "qwen3.5-moe": FUSED | {"GatedDeltaNet"},
-    "gemma4": {"RmsNorm", "GatedMlp"},
-    "gpt-oss": FUSED - {"GatedMlp"},
-    "mixtral": FUSED - {"GatedMlp"},
-    "ministral3": {"RmsNorm", "GatedMlp"},
-    "deepseek-v3": {"RmsNorm", "GatedMlp"},
-    "olmo3": {"RmsNorm", "GatedMlp"},
-    "cohere2": {"FusedAttention", "GatedMlp"},
-    "lfm2": FUSED | {"ShortConv"},
-}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

@@ -53,7 +53,7 @@ def test_a_full_cache_makes_requests_wait_and_preempts(tiny_llama, expected):
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 3, "repetition_penalty": 1.01}])
 def test_speculation_changes_no_answer(tmp_path, sampling):
-    # Large tied embeddings make a model that repeats itself, so that guesses are often right.
+    # Large tied embeddings make a model that repeats itself, so that draft tokens are often right.
     folder = tiny.causal_lm(tmp_path, tie_word_embeddings=True, initializer_range=0.08)
     guessing, plain = (runtime_for(folder, speculation=on) for on in (True, False))
     options = {"max_tokens": 60, "top_k": 2 if sampling else 0} | sampling

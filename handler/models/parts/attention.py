@@ -17,7 +17,7 @@ from .rope import CosSin
 from .trace import Call, same
 
 # Anything else, such as a clamp or a scale that grows with the position, may not show in a short trace.
-_ARITHMETIC = {"mul", "add", "sub", "neg", "sigmoid"}
+ARITHMETIC = {"mul", "add", "sub", "neg", "sigmoid"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class FusedAttention(Part):
         norms = [each for each in others if isinstance(each, RmsNorm) and len(each.weight) == layer.head_dim]
         if len(linears) < 2 or len(others) not in (0, 2) or len(norms) < len(others):
             return None
-        if call.constants or set(call.operations) - _ARITHMETIC or len({norm.eps for norm in norms}) > 1:
+        if call.constants or set(call.operations) - ARITHMETIC or len({norm.eps for norm in norms}) > 1:
             return None
         *inputs, output = linears
         if not (all(same(each.input, call.input) for each in inputs) and same(output.output, call.output)):
@@ -101,9 +101,9 @@ def _find_recipe(
     queries, keys, values = qkv.split(widths, 1)
     if not same(values, traced.value.transpose(1, 2)):
         return None
-    rotations = product(CosSin.candidates(len(context.rope_outputs), layer.device), (False, True))
+    layouts = product(CosSin.candidates(len(context.rope_outputs), layer.device), (False, True))
     matches: list[tuple[float, _Recipe]] = []
-    for source, interleaved in rotations if "mul" in call.operations else ():
+    for source, interleaved in layouts if "mul" in call.operations else ():
         candidate = replace(rope, cos_sin=source(context), interleaved=interleaved)
         if candidate.cos_sin is not None and 2 * candidate.cos_sin.shape[2] <= layer.head_dim:
             matches += _scored(call, queries, keys, _Recipe(candidate, source, gated))

@@ -35,8 +35,3 @@ def replaced(owner: Any, name: str, value: Any) -> ExitStack:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
     return undo
-
-
-def forward_name(module: nn.Module) -> str:
-    """On several GPUs, accelerate wraps `forward` to move its inputs, and keeps the original here."""
-    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"

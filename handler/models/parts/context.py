@@ -51,15 +51,16 @@ class ForwardContext:
     route: Route = field(default_factory=list)
     # Whether only the logit rows are left.
     narrowed: bool = False
-    # What the model's rotary embeddings have returned, in order, and the same as the kernels read it.
+    # What the model's rotary embeddings have returned, in order.
     rope_outputs: list[Any] = field(default_factory=list)
-    cos_sin: dict[object, Tensor] = field(default_factory=dict)
+    # What the layers share that follows from the step's positions, such as cos and sin.
+    by_position: dict[object, Tensor] = field(default_factory=dict)
     # The last layer's result, as it returned it, as rows, and normed for the next layer.
     handover: tuple[Tensor, Tensor, Tensor] | None = None
 
     def begin(self, steps: dict[torch.device, StepTensors], lora_rank: int) -> None:
         self.steps, self.lora_rank, self.narrowed, self.handover = steps, lora_rank, False, None
-        self.rope_outputs, self.cos_sin = [], {}
+        self.rope_outputs, self.by_position = [], {}
 
     def batch_of(self, layer: AttentionLayer) -> AttentionBatch:
         step = self.steps[layer.device]

@@ -1,7 +1,7 @@
 """Marula's attention and KV cache behind transformers' attention interface, for any module that calls it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ...kernels.interface import AttentionLayer
+from ...transformers_internals import attending_by, attention_of, uses_attention_interface
 from ..check import Unsupported
-from .base import replaced
 from .context import ForwardContext
+from .rope import query_scales
 from .trace import Call
 
 _IMPLEMENTATION = "marula_paged"
@@ -31,17 +32,17 @@ AttentionInterface.register(
 
 def redirected_attention(language_model: Any) -> ExitStack:
     """Its attention goes to `attend_with`. A vision tower has its own config, and is left alone."""
-    if not language_model._can_set_attn_implementation():
+    if not uses_attention_interface(language_model):
         raise Unsupported("it does not use transformers' attention interface")
     undo = ExitStack()
-    undo.callback(language_model.set_attn_implementation, language_model.config._attn_implementation)
+    undo.callback(language_model.set_attn_implementation, attention_of(language_model.config))
     language_model.set_attn_implementation(_IMPLEMENTATION)
     return undo
 
 
-def plain_attention(encoder: Any) -> Callable[[], ExitStack]:
+def plain_attention(encoder: Any) -> Callable[[], AbstractContextManager[None]]:
     """A way back to its present attention, for an encoder that may share its config with the decoder."""
-    return partial(replaced, encoder.config, "_attn_implementation", encoder.config._attn_implementation)
+    return partial(attending_by, encoder.config, attention_of(encoder.config))
 
 
 class PagedAttention:
@@ -68,7 +69,8 @@ class PagedAttention:
             raise Unsupported("it does not call transformers' attention interface")
         if len(self.layers) < len(calls):
             raise Unsupported("it runs an attention layer more than once")
-        slides = not getattr(config, "layer_types", None) and getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None)
+        slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
         if slides and not any(layer.window for layer in self.layers.values()):
             raise Unsupported("its sliding window exists only as a mask")
         # Llama 4 counts positions from the start of the batch for this, so it is done here instead.
@@ -82,8 +84,8 @@ class PagedAttention:
         layer = self.layers[module]
         batch = self._context.batch_of(layer)
         if module in self.tempered:
-            stretches = ((batch.positions + 1) / module.floor_scale).floor()
-            query = (query * (stretches.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
+            scales = query_scales(batch.positions + 1, module.attn_scale, module.floor_scale)
+            query = (query * scales).to(query.dtype)
         parts = (query, key, value) if layer.writes_cache else (query,)
         qkv = torch.cat([each[0].transpose(0, 1).flatten(1) for each in parts], dim=1)
         out = self._context.kernels.attention(qkv, layer, batch, None)

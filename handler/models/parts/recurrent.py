@@ -17,7 +17,7 @@ from .trace import Call
 
 
 class Recurrent(Part):
-    """It always runs, as the module's own `forward` would mix the sequences of a packed batch."""
+    """It always runs, as the module's own `forward` would mix the sequences of an unpadded batch."""
 
     def __init__(self, call: Call, context: ForwardContext, projections: Projections, silu: bool) -> None:
         super().__init__(call, context)

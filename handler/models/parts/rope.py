@@ -15,6 +15,11 @@ def is_rotary_embedding(call: Call) -> bool:
     return hasattr(call.module, "rope_type") and not call.children
 
 
+def query_scales(positions: Tensor, beta: float, period: int) -> Tensor:
+    """[row, 1]: Llama 4's attention temperature, which Ministral 3 has too."""
+    return ((positions / period).floor().log1p() * beta + 1)[:, None]
+
+
 @dataclass(frozen=True)
 class CosSin:
     """Where a layer's cos and sin are, among what the rotary embeddings return in a step."""
@@ -38,8 +43,8 @@ class CosSin:
         return both.flatten(0, -3).to(self.device, torch.float32)
 
     def __call__(self, context: ForwardContext) -> Tensor:
-        if (known := context.cos_sin.get(self)) is None:
-            known = context.cos_sin[self] = self.read(context.rope_outputs)
+        if (known := context.by_position.get(self)) is None:
+            known = context.by_position[self] = self.read(context.rope_outputs)
         return known
 
 
