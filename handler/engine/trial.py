@@ -129,12 +129,14 @@ class Trial:
     @unrounded_inputs()
     def check_interleaving(self) -> bool:
         """Whether two calls of `generate` can take turns. RecurrentGemma keeps its state in its modules."""
-        prompts = self._tokens[: self._long], self._tokens[:_SHORT]
-        with ExitStack() as stack:
-            long, short = (stack.enter_context(closing(Generation(self._model, [p], 2))) for p in prompts)
-            long.advance()
-            short.advance()
-            require_same(long.advance([self._tokens[self._long]]), self._expected[1, :1], self._exact)
+        prompts, logits = (self._tokens[:_SHORT], self._tokens[1 : _SHORT + 1]), []
+        for running in (prompts[:1], prompts):
+            with ExitStack() as stack:
+                calls = [stack.enter_context(closing(Generation(self._model, [each], 2))) for each in running]
+                for call in calls:
+                    call.advance()
+                logits.append(calls[0].advance([self._tokens[_SHORT]]))
+        require_same(logits[1], logits[0], self._exact)
         return True
 
 
