@@ -69,7 +69,10 @@ def _save(folder, model_type, dtype, text, vision, **options):
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.generation_config.update(pad_token_id=0, eos_token_id=2)
-    model.to(dtype).save_pretrained(folder)
+    # `to` would also cast Llama 4's complex RoPE table, which is not saved.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 

@@ -17,8 +17,15 @@ DEFINITIONS = ("$defs", "definitions")
 NOTES = {"$schema", "examples", *DEFINITIONS}
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _ARRAY = {"type", "items", "minItems", "maxItems"}
-_TYPES = {"integer": (int,), "number": (int, float), "string": (str,), "boolean": (bool,)}
-_TYPES |= {"null": (type(None),), "array": (list,), "object": (dict,)}
+_TYPES: dict[str, tuple[type, ...]] = {
+    "integer": (int,),
+    "number": (int, float),
+    "string": (str,),
+    "boolean": (bool,),
+    "null": (type(None),),
+    "array": (list,),
+    "object": (dict,),
+}
 # This also ends a schema that refers to itself.
 _MOST_SPELLED = 64
 # `branches` reads oneOf as anyOf, which allows more. A part of a schema keeps only its definitions.

@@ -55,7 +55,7 @@ class _Fitting:
         fitted = {key: self._value(key, value) for key, value in node.items() if key not in _DROPPED}
         for keyword, inward in _BOUNDS.items():
             # Left open, the range would be worked out up to the next power of ten, which overflows.
-            if type(bound := fitted.get(keyword)) in (int, float) and bound * inward >= 10**18:
+            if isinstance(bound := fitted.get(keyword), int | float) and bound * inward >= 10**18:
                 fitted.setdefault("maximum" if inward > 0 else "minimum", inward * _LARGEST_BOUND)
         self._linked += "$ref" in node or self._linked > before
         if self._linked > MAX_LINKED_SUBSCHEMAS:

@@ -11,6 +11,8 @@ from .configs import Config
 from .header import Tensor
 from .kind import architecture_of
 
+_Shapes = dict[str, tuple[int, ...]]
+
 _IN_LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.(?P<rest>.+)")
 _LAYER_COUNT = re.compile("layers?$|depth|blocks")
 _NORM = re.compile(r"norm|\bln_", re.IGNORECASE)
@@ -31,28 +33,34 @@ def is_odd_checkpoint(tensors: list[Tensor], config: Config) -> bool:
     if not (tensors and (counts := set(_layer_counts(config)))):
         return False
     has_leftovers = any(_LEFTOVER.search(each.name) for each in tensors)
-    return has_leftovers or _has_odd_layers(tensors, counts) or _has_odd_ends(tensors, text)
+    return has_leftovers or _has_odd_layers(tensors, counts, text) or _has_odd_ends(tensors, text)
 
 
-def _has_odd_layers(tensors: list[Tensor], counts: set[int]) -> bool:
+def _has_odd_layers(tensors: list[Tensor], counts: set[int], config: Config) -> bool:
     """Whether a layer is missing or extra, or differs from its like by a tensor or a shape."""
-    shapes: dict[tuple[str, str], set[tuple[int, ...]]] = defaultdict(set)
-    stacks: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    stacks: dict[str, dict[int, _Shapes]] = defaultdict(lambda: defaultdict(dict))
     for tensor in tensors:
         if (place := _IN_LAYER.fullmatch(tensor.name)) and _SHARED_BY_LAYERS not in tensor.name:
-            shapes[place["stack"], place["rest"]].add(tensor.shape)
-            stacks[place["stack"]][int(place["index"])].add(place["rest"])
+            stacks[place["stack"]][int(place["index"])][place["rest"]] = tensor.shape
     if not stacks:
         return False
     # Smaller stacks, such as a projector's, follow no rule.
-    main, layers = max(stacks.items(), key=lambda stack: sum(map(len, stack[1].values())))
-    kinds = set(map(frozenset, layers.values()))
-    return (
-        len(layers) != max(layers) + 1
-        or len(layers) not in counts
-        or any(one < other for one in kinds for other in kinds)
-        or any(len(each) > 1 for (stack, _), each in shapes.items() if stack == main)
-    )
+    layers = max(stacks.values(), key=lambda stack: sum(map(len, stack.values())))
+    if len(layers) != max(layers) + 1 or len(layers) not in counts:
+        return True
+    types, sharing = config.get("layer_types"), config.get("num_kv_shared_layers")
+    alike: dict[tuple[str, bool], list[_Shapes]] = defaultdict(list)
+    for index, layer in layers.items():
+        layer_type = str(types[index : index + 1]) if isinstance(types, list) else ""
+        alike[layer_type, type(sharing) is int and index >= len(layers) - sharing].append(layer)
+    return any(map(_differ, alike.values()))
+
+
+def _differ(layers: list[_Shapes]) -> bool:
+    """A dense layer and one with experts each have names of their own, which is no fault."""
+    kinds = set(map(frozenset, layers))
+    shapes = {each for layer in layers for each in layer.items()}
+    return any(one < other for one in kinds for other in kinds) or len(shapes) > len(dict(shapes))
 
 
 def _layer_counts(config: Config) -> Iterator[int]:

@@ -7,10 +7,17 @@ import pytest
 from marula.storage import FolderSource
 from marula.weights.formats import adapter_tensors, stored_tensors
 from marula.weights.oddities import is_odd_adapter, is_odd_checkpoint
-from tests import tiny, tiny_classifiers, tiny_seq2seq
+from tests import tiny, tiny_classifiers, tiny_families, tiny_seq2seq
 
 
-@pytest.mark.parametrize("make", [tiny.causal_lm, tiny_classifiers.classifier, tiny_seq2seq.seq2seq_lm])
+def uneven_layers(folder):
+    model_type, options = tiny_families.FAMILIES["gemma4"]
+    tiny.causal_lm(folder, model_type, **options)
+
+
+@pytest.mark.parametrize(
+    "make", [tiny.causal_lm, tiny_classifiers.classifier, tiny_seq2seq.seq2seq_lm, uneven_layers]
+)
 def test_a_saved_model_is_not_odd(make, tmp_path):
     make(tmp_path)
     config = json.loads((tmp_path / "config.json").read_bytes())
