@@ -16,7 +16,7 @@ from ..kernels.linear import rounds_inputs
 from ..models.check import drift_of, require_same
 from ..models.paged_model import TRACED_TOKENS, PagedModel, float32_activations
 from ..models.parts.projection import is_projection
-from ..models.parts.trace import Call
+from ..models.parts.trace import ModuleCall
 from .cache_manager import CacheLayout
 from .generate_engine import Generation
 from .runner import ModelRunner
@@ -43,7 +43,7 @@ def trial_layout(model: PagedModel) -> CacheLayout:
 class Trial:
     """It must be made while the model is still plain. Without a trace, the short prompt has no LoRA."""
 
-    def __init__(self, model: Any, trace: Call | None, context_length: int, exact: bool) -> None:
+    def __init__(self, model: Any, trace: ModuleCall | None, context_length: int, exact: bool) -> None:
         self._model, self._exact, self._rounds_inputs = model, exact, rounds_inputs(model)
         self._long = max(_SHORT, min(BLOCK + 1, context_length - 1))
         vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
@@ -140,7 +140,7 @@ class Trial:
         return True
 
 
-def _made_up_lora(trace: Call, dtype: torch.dtype) -> dict[Any, Edit]:
+def _made_up_lora(trace: ModuleCall, dtype: torch.dtype) -> dict[Any, Edit]:
     """It changes the outputs of the first linear layers by about as much as they hold."""
     edits = {}
     for call in [call for call in trace.walk() if is_projection(call, TRACED_TOKENS, dtype)][

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..torch_internals import has_amx, onednn_linear, onednn_repack
+from ..transformers_internals import hook_like
 from .backends import triton_gemm
 from .device_gemm import DeviceGemm, sample_rows
 from .device_matrix import DeviceMatrix
@@ -172,10 +173,8 @@ def rounds_inputs(model: nn.Module) -> bool:
 def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
     """On several GPUs, a module has a hook that brings its inputs to it."""
     old = model.get_submodule(name)
-    if new is not old and (hook := getattr(old, "_hf_hook", None)):
-        from accelerate.hooks import add_hook_to_module
-
-        add_hook_to_module(new, hook)
+    if new is not old:
+        hook_like(old, new)
     model.set_submodule(name, new)
 
 

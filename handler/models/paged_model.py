@@ -28,7 +28,7 @@ from .parts.paged_attention import PagedAttention, attend_with, redirected_atten
 from .parts.projection import Projections
 from .parts.recurrent import GatedDeltaNet, Recurrent, ShortConv
 from .parts.rope import LengthScaledRope, LengthScaling, is_rotary_embedding
-from .parts.trace import Call, Tracer
+from .parts.trace import ModuleCall, Tracer
 from .vision import VisionTower, takes_images
 
 # A prime, so that the rows of a traced tensor are not mistaken for its heads.
@@ -64,7 +64,7 @@ class PagedModel:
     def __init__(
         self,
         model: Any,
-        trace: Call,
+        trace: ModuleCall,
         bank: AdapterBank,
         kernels: KernelBackend,
         adapter_slots: int,
@@ -118,7 +118,7 @@ class PagedModel:
         return partial(_decode, model)
 
     @classmethod
-    def trace(cls, model: Any) -> Call:
+    def trace(cls, model: Any) -> ModuleCall:
         tracer, positions = Tracer(), _traced_positions(model)
         tokens = 3 + 6 * torch.arange(TRACED_TOKENS, device=model.device)
         forward = partial(cls.tracing_forward(model), tokens, positions[None])
@@ -127,7 +127,7 @@ class PagedModel:
         with redirected_attention(cls.language_model(model)), replaced(advice, "disabled", True):
             return tracer.run(model, lambda: _attending_with(tracer.attend, forward))
 
-    def _recognise(self, call: Call, fuse: bool) -> Part | None:
+    def _recognise(self, call: ModuleCall, fuse: bool) -> Part | None:
         context, projections = self._context, self.projections
         if projections.fits(call):
             return projections.of(call)
@@ -150,7 +150,7 @@ class PagedModel:
             or DecoderLayer.find(call, context, self.parts)
         )
 
-    def _link_layers(self, calls: list[Call]) -> None:
+    def _link_layers(self, calls: list[ModuleCall]) -> None:
         for parent in calls:
             for first, second in pairwise(parent.children):
                 layer, following = self.parts.get(first.module), self.parts.get(second.module)

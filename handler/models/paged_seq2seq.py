@@ -24,7 +24,7 @@ from .parts.mlp import GatedMlp
 from .parts.norm import RmsNorm
 from .parts.paged_attention import plain_attention
 from .parts.projection import Projections
-from .parts.trace import Call, Tracer
+from .parts.trace import ModuleCall, Tracer
 
 _TRACED_SOURCE = 3
 
@@ -33,7 +33,7 @@ class PagedSeq2Seq(PagedModel):
     def __init__(
         self,
         model: Any,
-        trace: Call,
+        trace: ModuleCall,
         bank: AdapterBank,
         kernels: KernelBackend,
         adapter_slots: int,
@@ -65,7 +65,7 @@ class PagedSeq2Seq(PagedModel):
         )[0]
         return partial(_decode, model, BaseModelOutput(encoding))
 
-    def _recognise(self, call: Call, fuse: bool) -> Part | None:
+    def _recognise(self, call: ModuleCall, fuse: bool) -> Part | None:
         if not call.attention:
             return super()._recognise(call, fuse)
         context, projections, layer = self._context, self.projections, self.attention.layers[call.module]

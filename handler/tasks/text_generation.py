@@ -1,6 +1,5 @@
 """The text-generation task: decoder-only language models."""
 
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,6 +18,7 @@ from ..text.prompting import Prompting
 from .adapter_files import adapter_generation_config, adapter_tokenizer
 from .answer import Answer
 from .base import Job, ModelSpec, Task
+from .engine_jobs import EngineJobs
 from .generation_options import TextGenerationOptions
 from .image_input import adapter_image_prompts, image_prompts
 from .loading import load_tokenizer
@@ -31,6 +31,17 @@ class _Work:
     # The prompt's text, while it is still to be put before the answer.
     echo: str | None = None
     usage_details: bool = False
+
+    def take(self, job: Job, sampled: list[SampledToken]) -> Event | None:
+        sequence, answer = self.sequence, self.answer
+        if self.echo is not None and sampled:
+            answer.echo(self.echo, sequence.tokens[: sequence.prompt_length], sequence.prompt_logprobs)
+            self.echo = None
+        event = answer.extend(job, sampled)
+        if event and event.result and self.usage_details:
+            event.result["cached_tokens"] = sequence.cached_tokens
+            event.result["reasoning_tokens"] = answer.reasoning_tokens()
+        return event
 
 
 class TextGeneration(Task):
@@ -50,12 +61,11 @@ class TextGeneration(Task):
         self.engine = build_engine(model, self._bank, spec.settings, self.capacity, loaded.quantization)
         images = image_prompts(model, self.engine, spec)
         self._promptings: dict[str | None, Prompting] = {None: Prompting(tokenizer, defaults, *sizes, images)}
-        self._jobs: dict[Sequence, Job] = {}
+        self._jobs = EngineJobs(self.engine)
         self._answered: dict[Job, Json] = {}
         # A cap on the whole length fits any context, where `max_tokens` might not.
         length = len(tokenizer.encode(self.warm_up_instance["prompt"])) + 8
         vars(self)["warm_up_instance"] = self.warm_up_instance | {"max_length": length}
-        self._prompt_tokens = self._completion_tokens = 0
 
     def describe(self) -> Json:
         chats = [prompting for prompting in self._promptings.values() if prompting.tokenizer.chat_template]
@@ -69,11 +79,7 @@ class TextGeneration(Task):
         }
 
     def stats(self) -> dict[str, float]:
-        counts = {
-            "prompt_tokens_total": self._prompt_tokens,
-            "completion_tokens_total": self._completion_tokens,
-        }
-        return self.engine.stats() | counts
+        return self._jobs.stats()
 
     def tokenizer_of(self, adapter: str | None) -> Any:
         return self._promptings[adapter].tokenizer
@@ -152,46 +158,22 @@ class TextGeneration(Task):
         return 1 + int(self.capacity * sum(p.batch_share for p in processors if isinstance(p, GrammarMask)))
 
     def add(self, job: Job) -> None:
-        if not isinstance(job.work, _Work):
+        if isinstance(job.work, _Work):
+            self._jobs.add(job)
+        else:
             self._answered[job] = job.work
-            return
-        self._jobs[job.work.sequence] = job
-        self._prompt_tokens += job.work.sequence.prompt_length
-        self.engine.add(job.work.sequence)
 
     def remove(self, job: Job) -> None:
-        if not isinstance(job.work, _Work):
+        if isinstance(job.work, _Work):
+            self._jobs.remove(job)
+        else:
             self._answered.pop(job, None)
-        elif self._jobs.pop(job.work.sequence, None):
-            self.engine.remove(job.work.sequence)
 
     def step(self) -> list[Event]:
-        if self._answered:
-            answered, self._answered = self._answered, {}
-            return [job.event(result=result) for job, result in answered.items()]
-        events = []
-        for sequence, choices in self.engine.step():
-            job = self._jobs[sequence]
-            if sequence.failure:
-                events.append(job.event(error=sequence.failure))
-                self.remove(job)
-                continue
-            if job.first_output_at is None:
-                job.started_at, job.first_output_at = sequence.started_at or job.started_at, time.monotonic()
-            work: _Work = job.work
-            answer, before = work.answer, work.answer.completion_tokens
-            if work.echo is not None and choices:
-                answer.echo(work.echo, sequence.tokens[: sequence.prompt_length], sequence.prompt_logprobs)
-                work.echo = None
-            if event := answer.extend(job, choices):
-                if event.result and work.usage_details:
-                    event.result["cached_tokens"] = sequence.cached_tokens
-                    event.result["reasoning_tokens"] = answer.reasoning_tokens()
-                events.append(event)
-            self._completion_tokens += answer.completion_tokens - before
-            if answer.finished:
-                self.remove(job)
-        return events
+        if not self._answered:
+            return self._jobs.step()
+        answered, self._answered = self._answered, {}
+        return [job.event(result=result) for job, result in answered.items()]
 
     def load_adapter(self, name: str, folder: Path) -> None:
         prompting = self._prompting_in(folder)

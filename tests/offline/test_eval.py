@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from marula.errors import UsageError
-from marula.offline.evaluation.examples import Answer, Examples, Labelled
+from marula.offline.evaluation.examples import Examples, ExpectedAnswer, Labelled
 from marula.offline.evaluation.labels import _expected_names
 from marula.offline.evaluation.scores import Scores
 from marula.offline.evaluation.text import AnswerEncoder
@@ -137,7 +137,7 @@ def test_only_the_answer_is_scored_where_a_template_moves_the_system_turn():
         "{% for m in messages[1:] %}<s>{% if loop.last and m.role == 'user' %}{{ messages[0].content }}"
         "{% endif %}{{ m.content }}</s>{% endfor %}"
     )
-    answer = Answer(1, [{"role": "system", "content": "Be brief."}, TURNS[0]], TURNS[1])
+    answer = ExpectedAnswer(1, [{"role": "system", "content": "Be brief."}, TURNS[0]], TURNS[1])
     tokens, start = AnswerEncoder(tokenizer).encode(answer)
     assert tokenizer.decode(tokens[start:]) == "Elephants</s>"
 

@@ -13,6 +13,7 @@ from ...failures import explain
 from ...kernels.device_gemm import unrounded_inputs
 from ...messages import Json
 from ...models.check import Unsupported, first_working, require_same
+from ...transformers_internals import attention_of
 from .inputs import Readout, Text
 from .padded import PaddedModel
 from .unpadded import UnpaddedModel
@@ -123,7 +124,7 @@ class SinglePassExecutor(Generic[Key]):
         return model
 
     def _checked_unpadded(self, samples: Sequence[Text], alone: list[Tensor]) -> UnpaddedModel:
-        if self.padded.config._attn_implementation != "sdpa":
+        if attention_of(self.padded.config) != "sdpa":
             raise Unsupported("its attention would be lost, as it is not the standard one")
         unpadded, states = UnpaddedModel(self.padded), []
         if not self.padded.readout.per_token:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from ...transformers_internals import hook_like
+
 
 class StandIn(nn.Module):
     """It has a module's attributes, and runs `run(module, ...)` in its place."""
@@ -33,10 +35,5 @@ def view_of(module: nn.Module, swaps: Mapping[nn.Module, nn.Module | None]) -> A
         return module
     view = copy.copy(module)
     view._modules = children
-    # On several GPUs, accelerate gives a module a `forward` that is bound to the original.
-    if hook := vars(view).pop("_hf_hook", None):
-        from accelerate.hooks import add_hook_to_module
-
-        del vars(view)["forward"], vars(view)["_old_forward"]
-        add_hook_to_module(view, hook)
+    hook_like(module, view)
     return view

@@ -14,7 +14,7 @@ from .context import ForwardContext
 from .norm import RmsNorm
 from .projection import Projections
 from .rope import CosSin
-from .trace import Call, same
+from .trace import ModuleCall, same
 
 # Anything else, such as a clamp or a scale that grows with the position, may not show in a short trace.
 ARITHMETIC = {"mul", "add", "sub", "neg", "sigmoid"}
@@ -31,7 +31,7 @@ class _Recipe:
 class FusedAttention(Part):
     def __init__(
         self,
-        call: Call,
+        call: ModuleCall,
         context: ForwardContext,
         projections: Projections,
         layer: AttentionLayer,
@@ -46,7 +46,7 @@ class FusedAttention(Part):
     @classmethod
     def find(
         cls,
-        call: Call,
+        call: ModuleCall,
         context: ForwardContext,
         projections: Projections,
         layer: AttentionLayer,
@@ -88,7 +88,12 @@ def _split_gates(qkv: Tensor, layer: AttentionLayer) -> tuple[Tensor, Tensor]:
 
 
 def _find_recipe(
-    call: Call, qkv: Tensor, attended: Tensor, layer: AttentionLayer, rope: Rope, context: ForwardContext
+    call: ModuleCall,
+    qkv: Tensor,
+    attended: Tensor,
+    layer: AttentionLayer,
+    rope: Rope,
+    context: ForwardContext,
 ) -> _Recipe | None:
     """How the projections' outputs became what attention was given, and its result what was projected."""
     traced = call.attention
@@ -112,7 +117,7 @@ def _find_recipe(
     return min(matches, key=lambda match: match[0])[1] if matches else None
 
 
-def _scored(call: Call, queries: Tensor, keys: Tensor, recipe: _Recipe) -> list[tuple[float, _Recipe]]:
+def _scored(call: ModuleCall, queries: Tensor, keys: Tensor, recipe: _Recipe) -> list[tuple[float, _Recipe]]:
     """The recipe with its error, if it gives the traced queries and keys."""
     traced, rope, error = call.attention, recipe.rope, 0.0
     assert traced

@@ -12,7 +12,7 @@ from .context import ForwardContext
 from .norm import RmsNorm
 from .projection import Projections
 from .rope import query_scales
-from .trace import Call, identical
+from .trace import ModuleCall, identical
 
 
 class NormedAttention(FusedAttention):
@@ -24,7 +24,7 @@ class NormedAttention(FusedAttention):
     @classmethod
     def find(
         cls,
-        call: Call,
+        call: ModuleCall,
         context: ForwardContext,
         projections: Projections,
         layer: AttentionLayer,
@@ -69,7 +69,7 @@ class ScaledQueryAttention(FusedAttention):
     @classmethod
     def find(
         cls,
-        call: Call,
+        call: ModuleCall,
         context: ForwardContext,
         projections: Projections,
         layer: AttentionLayer,

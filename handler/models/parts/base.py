@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from .context import ForwardContext
-from .trace import Call
+from .trace import ModuleCall
 
 
 class Part(ABC):
     """Does a module's work on [row, width] tensors, in place of its `forward`."""
 
-    def __init__(self, call: Call, context: ForwardContext) -> None:
+    def __init__(self, call: ModuleCall, context: ForwardContext) -> None:
         self.module, self.context = call.module, context
         # The modules whose weights it reads without calling them. An adapter's hooks on those would not run.
         self.bypassed: set[nn.Module] = set()

@@ -11,7 +11,7 @@ from .base import Part
 from .context import ForwardContext
 from .norm import RmsNorm
 from .recurrent import Recurrent
-from .trace import Call, identical
+from .trace import ModuleCall, identical
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _Sublayer:
 
 class DecoderLayer(Part):
     def __init__(
-        self, call: Call, context: ForwardContext, mixer: _Sublayer, mlp: _Sublayer, scale: float
+        self, call: ModuleCall, context: ForwardContext, mixer: _Sublayer, mlp: _Sublayer, scale: float
     ) -> None:
         super().__init__(call, context)
         self._mixer, self._mlp, self._scale = mixer, mlp, scale
@@ -38,7 +38,7 @@ class DecoderLayer(Part):
         self.is_last = False
 
     @classmethod
-    def find(cls, call: Call, context: ForwardContext, parts: dict[Any, Part]) -> Self | None:
+    def find(cls, call: ModuleCall, context: ForwardContext, parts: dict[Any, Part]) -> Self | None:
         scales = set(call.constants) or {1.0}
         arithmetic = ["add", "add"] + ["mul", "mul"] * bool(call.constants)
         if sorted(call.operations) != arithmetic or len(scales) > 1 or not isinstance(call.result, Tensor):
@@ -90,7 +90,7 @@ class DecoderLayer(Part):
 
 
 def _sublayer(
-    calls: list[Call], before: Tensor, after: Tensor, scale: float, parts: dict[Any, Part]
+    calls: list[ModuleCall], before: Tensor, after: Tensor, scale: float, parts: dict[Any, Part]
 ) -> _Sublayer | None:
     norms = [parts.get(call.module) for call in calls[::2]]
     rms_norms = [norm for norm in norms if isinstance(norm, RmsNorm)]

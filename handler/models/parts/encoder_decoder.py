@@ -14,12 +14,12 @@ from .attention import FusedAttention
 from .base import Part
 from .context import ForwardContext
 from .projection import Projections
-from .trace import Call, same
+from .trace import ModuleCall, same
 
 
 class CrossAttention(Part):
     def __init__(
-        self, call: Call, context: ForwardContext, projections: Projections, layer: AttentionLayer
+        self, call: ModuleCall, context: ForwardContext, projections: Projections, layer: AttentionLayer
     ) -> None:
         super().__init__(call, context)
         query, key, value, output = call.children
@@ -28,7 +28,7 @@ class CrossAttention(Part):
 
     @classmethod
     def find(
-        cls, call: Call, context: ForwardContext, projections: Projections, layer: AttentionLayer
+        cls, call: ModuleCall, context: ForwardContext, projections: Projections, layer: AttentionLayer
     ) -> Self | None:
         traced = call.attention
         if not traced or len(call.children) != 4 or not projections.fits(*call.children[::3]):

@@ -9,12 +9,12 @@ from ...kernels.interface import ACTIVATION_TERMS, Activation
 from .base import Part
 from .context import ForwardContext
 from .projection import Projections
-from .trace import Call, same
+from .trace import ModuleCall, same
 
 
 class GatedMlp(Part):
     def __init__(
-        self, call: Call, context: ForwardContext, projections: Projections, activation: Activation
+        self, call: ModuleCall, context: ForwardContext, projections: Projections, activation: Activation
     ) -> None:
         super().__init__(call, context)
         *inputs, down = filter(projections.fits, call.children)
@@ -22,7 +22,7 @@ class GatedMlp(Part):
         self._activation = activation
 
     @classmethod
-    def find(cls, call: Call, context: ForwardContext, projections: Projections) -> Self | None:
+    def find(cls, call: ModuleCall, context: ForwardContext, projections: Projections) -> Self | None:
         linears = [child for child in call.children if projections.fits(child)]
         others = [child for child in call.children if child not in linears]
         if len(linears) not in (2, 3) or call.tensor_arguments != 1 or call.constants:
@@ -49,7 +49,7 @@ def _activate(x: Tensor, activation: Activation) -> Tensor:
     return x * torch.sigmoid(x * (linear + cubic * x * x))
 
 
-def _activation_of(call: Call) -> Activation | None:
+def _activation_of(call: ModuleCall) -> Activation | None:
     if call.tensor_arguments != 1 or next(call.module.parameters(), None) is not None:
         return None
     # Large values would show a clamp, and small ones tell GELU from its approximation.

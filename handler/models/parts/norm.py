@@ -7,17 +7,17 @@ from torch import Tensor
 
 from .base import Part
 from .context import ForwardContext
-from .trace import Call, same
+from .trace import ModuleCall, same
 
 
 class RmsNorm(Part):
-    def __init__(self, call: Call, context: ForwardContext, weight: Tensor, eps: float) -> None:
+    def __init__(self, call: ModuleCall, context: ForwardContext, weight: Tensor, eps: float) -> None:
         super().__init__(call, context)
         self.weight, self.eps = weight, eps
         self.bypassed = {call.module}
 
     @classmethod
-    def find(cls, call: Call, context: ForwardContext) -> Self | None:
+    def find(cls, call: ModuleCall, context: ForwardContext) -> Self | None:
         module = call.module
         eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if not isinstance(eps, float) or call.children or call.tensor_arguments != 1:

@@ -15,7 +15,7 @@ from ...transformers_internals import attending_by, attention_of, uses_attention
 from ..check import Unsupported
 from .context import ForwardContext
 from .rope import query_scales
-from .trace import Call
+from .trace import ModuleCall
 
 _IMPLEMENTATION = "marula_paged"
 # What a model may pass to its attention without changing what attention means.
@@ -48,7 +48,7 @@ def plain_attention(encoder: Any) -> Callable[[], AbstractContextManager[None]]:
 class PagedAttention:
     """The attention layers of a traced model. Their caches are the caller's to allocate."""
 
-    def __init__(self, calls: list[Call], config: Any, context: ForwardContext) -> None:
+    def __init__(self, calls: list[ModuleCall], config: Any, context: ForwardContext) -> None:
         self._context = context
         self.layers: dict[nn.Module, AttentionLayer] = {}
         # For a layer that reads another's keys and values, that other.
@@ -92,7 +92,7 @@ class PagedAttention:
         return out.view(1, -1, layer.heads, layer.value_dim)
 
 
-def _describe(call: Call, config: Any, is_cross: bool) -> AttentionLayer:
+def _describe(call: ModuleCall, config: Any, is_cross: bool) -> AttentionLayer:
     attention, module = call.attention, call.module
     assert attention
     options = {name: each for name, each in attention.options.items() if each is not None}

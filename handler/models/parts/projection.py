@@ -14,10 +14,10 @@ from ...kernels.interface import LORA_ENTRY
 from ...kernels.linear import join_linears
 from .base import Part
 from .context import ForwardContext
-from .trace import Call
+from .trace import ModuleCall
 
 
-def is_projection(call: Call, rows: int, dtype: torch.dtype) -> bool:
+def is_projection(call: ModuleCall, rows: int, dtype: torch.dtype) -> bool:
     """A linear layer that sees one row for each token. An expert sees only some, and a router may do more."""
     return (
         is_linear(call.module)
@@ -28,7 +28,7 @@ def is_projection(call: Call, rows: int, dtype: torch.dtype) -> bool:
 
 
 class Projection(Part):
-    def __init__(self, calls: Sequence[Call], context: ForwardContext, adapter_slots: int) -> None:
+    def __init__(self, calls: Sequence[ModuleCall], context: ForwardContext, adapter_slots: int) -> None:
         super().__init__(calls[0], context)
         self.layers = [call.module for call in calls]
         self.widths = [call.output.shape[-1] for call in calls]
@@ -88,10 +88,10 @@ class Projections:
         # The adapter with only those edits that the tables cannot hold, if it has any.
         self.hooked: dict[int, Adapter] = {}
 
-    def fits(self, *calls: Call) -> bool:
+    def fits(self, *calls: ModuleCall) -> bool:
         return all(is_projection(call, self._rows, self._dtype) for call in calls)
 
-    def of(self, *calls: Call) -> Projection:
+    def of(self, *calls: ModuleCall) -> Projection:
         layers = [call.module for call in calls]
         if known := next((each for each in self.all if each.layers == layers), None):
             return known

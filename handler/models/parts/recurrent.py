@@ -13,13 +13,15 @@ from ...kernels.recurrent import ConvLayer, DeltaRuleLayer, RecurrentBackend, St
 from .base import Part
 from .context import ForwardContext
 from .projection import Projections
-from .trace import Call
+from .trace import ModuleCall
 
 
 class Recurrent(Part):
     """It always runs, as the module's own `forward` would mix the sequences of an unpadded batch."""
 
-    def __init__(self, call: Call, context: ForwardContext, projections: Projections, silu: bool) -> None:
+    def __init__(
+        self, call: ModuleCall, context: ForwardContext, projections: Projections, silu: bool
+    ) -> None:
         super().__init__(call, context)
         *inputs, output = filter(projections.fits, call.children)
         self._input, self._output = projections.of(*inputs), projections.of(output)
@@ -79,7 +81,7 @@ class ShortConv(Recurrent):
     """A convolution between two gates, as in LFM2."""
 
     @classmethod
-    def find(cls, call: Call, context: ForwardContext, projections: Projections) -> Self | None:
+    def find(cls, call: ModuleCall, context: ForwardContext, projections: Projections) -> Self | None:
         linears = [child for child in call.children if projections.fits(child)]
         if len(linears) != 2 or not _has_one_depthwise_conv(call.module) or call.constants:
             return None
@@ -94,7 +96,7 @@ class ShortConv(Recurrent):
 class GatedDeltaNet(Recurrent):
     """Linear attention by the gated delta rule, as in Qwen3-Next and Qwen3.5."""
 
-    def __init__(self, call: Call, context: ForwardContext, projections: Projections) -> None:
+    def __init__(self, call: ModuleCall, context: ForwardContext, projections: Projections) -> None:
         super().__init__(call, context, projections, silu=True)
         module: Any = call.module
         self._norm, heads = module.norm, module.num_v_heads
@@ -120,7 +122,7 @@ class GatedDeltaNet(Recurrent):
             )
 
     @classmethod
-    def find(cls, call: Call, context: ForwardContext, projections: Projections) -> Self | None:
+    def find(cls, call: ModuleCall, context: ForwardContext, projections: Projections) -> Self | None:
         module: Any = call.module
         names = ("A_log", "dt_bias", "norm", "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim")
         if not (all(hasattr(module, name) for name in names) and _has_one_depthwise_conv(module)):

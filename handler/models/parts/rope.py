@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..check import Unsupported
 from .context import ForwardContext
-from .trace import Call, same
+from .trace import ModuleCall, same
 
 
-def is_rotary_embedding(call: Call) -> bool:
+def is_rotary_embedding(call: ModuleCall) -> bool:
     return hasattr(call.module, "rope_type") and not call.children
 
 
@@ -67,7 +67,7 @@ class LengthScaling:
 class LengthScaledRope:
     """transformers scales a whole batch by its longest position. This scales each row by its own sequence."""
 
-    def __init__(self, call: Call, context: ForwardContext, positions: Tensor) -> None:
+    def __init__(self, call: ModuleCall, context: ForwardContext, positions: Tensor) -> None:
         module: Any = call.module
         self.module, self._context = module, context
         if (scaling := LengthScaling.of(module.config)) is None or hasattr(module, "mrope_section"):
@@ -85,7 +85,7 @@ class LengthScaledRope:
             raise Unsupported("its RoPE depends on the length, and has a layout of its own")
 
     @staticmethod
-    def is_needed(call: Call) -> bool:
+    def is_needed(call: ModuleCall) -> bool:
         return any(kind in str(call.module.rope_type) for kind in ("longrope", "dynamic"))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:

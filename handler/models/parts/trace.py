@@ -33,7 +33,7 @@ class AttentionCall:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     module: nn.Module
     # Copies of its first tensor argument and its first tensor result, since the model may overwrite them.
     input: Any
@@ -41,13 +41,13 @@ class Call:
     tensor_arguments: int = 0
     # What it returned, as it was.
     result: Any = None
-    children: list["Call"] = field(default_factory=list)
+    children: list["ModuleCall"] = field(default_factory=list)
     # The arithmetic that it did itself, outside its children, and the Python floats that went into that.
     operations: list[str] = field(default_factory=list)
     constants: list[float] = field(default_factory=list)
     attention: AttentionCall | None = None
 
-    def walk(self) -> Iterator["Call"]:
+    def walk(self) -> Iterator["ModuleCall"]:
         """Every call below this one, children before their parent, and then this one."""
         for child in self.children:
             yield from child.walk()
@@ -57,10 +57,10 @@ class Call:
 class Tracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._stack = [Call(nn.Module(), None)]
+        self._stack = [ModuleCall(nn.Module(), None)]
         self._recording = True
 
-    def run(self, model: nn.Module, forward: Callable[[], object]) -> Call:
+    def run(self, model: nn.Module, forward: Callable[[], object]) -> ModuleCall:
         with ExitStack() as hooks:
             for module in model.modules():
                 if not isinstance(module, nn.Dropout | nn.Identity):
@@ -101,7 +101,7 @@ class Tracer(TorchFunctionMode):
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         with self._paused():
-            call = Call(module, tensors[0].clone() if tensors else None, tensor_arguments=len(tensors))
+            call = ModuleCall(module, tensors[0].clone() if tensors else None, tensor_arguments=len(tensors))
         self._stack[-1].children.append(call)
         self._stack.append(call)
 

@@ -21,7 +21,7 @@ _COLUMNS = ("completion", *_STRUCTURED, *_TEXTS, *_PAIRS, *_LABELS)
 
 
 @dataclass(frozen=True)
-class Answer:
+class ExpectedAnswer:
     """What should follow a prompt or a chat. A plain text is an answer to no prompt."""
 
     line: int
@@ -76,7 +76,7 @@ class Examples:
     def fault(self, line: int, reason: str) -> UsageError:
         return UsageError(f"line {line} of {self.uri}: {reason}")
 
-    def answers(self) -> list[Answer]:
+    def answers(self) -> list[ExpectedAnswer]:
         found = [answer for line, row in self._rows.items() for answer in self._answers_in(line, row)]
         if all(each.text == "" for each in found):
             raise UsageError(f"every answer in {self.uri} is empty")
@@ -99,16 +99,16 @@ class Examples:
         except (ValueError, RecursionError):
             raise self.fault(line, f"`{name}` is text that is not valid JSON") from None
 
-    def _answers_in(self, line: int, row: Json) -> list[Answer]:
+    def _answers_in(self, line: int, row: Json) -> list[ExpectedAnswer]:
         match row:
             case {"prompt": str(prompt), "completion": str(completion)}:
-                return [Answer(line, prompt, completion)]
+                return [ExpectedAnswer(line, prompt, completion)]
             case {"prompt": list(prompt_turns), "completion": list(completion_turns)}:
                 turns, start = prompt_turns + completion_turns, len(prompt_turns)
             case {"messages": list(turns)}:
                 start = 1
             case {"text": str(text)}:
-                return [Answer(line, None, text)]
+                return [ExpectedAnswer(line, None, text)]
             case _:
                 raise self.fault(line, "give `messages`, or `prompt` and `completion`, or `text`")
         try:
@@ -125,7 +125,7 @@ class Examples:
             for turn, read in zip(turns, chat.messages, strict=True)
         ]
         answers = [
-            Answer(line, turns[:at], turn, chat.tools, chat.chat_template_kwargs)
+            ExpectedAnswer(line, turns[:at], turn, chat.tools, chat.chat_template_kwargs)
             for at, turn in enumerate(turns)
             if at >= start and turn["role"] == "assistant"
         ]

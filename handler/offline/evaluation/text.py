@@ -9,7 +9,7 @@ from ...errors import BadRequest
 from ...messages import Json
 from ...text.chat_template import ChatTemplate
 from .asking import Asker, windows
-from .examples import Answer, text_of
+from .examples import ExpectedAnswer, text_of
 from .scores import Scores, Shown
 
 # A greedy answer gets this many tokens more than the right one has, to show where it was going.
@@ -27,7 +27,7 @@ class AnswerEncoder:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer)
 
-    def encode(self, answer: Answer) -> tuple[list[int], int]:
+    def encode(self, answer: ExpectedAnswer) -> tuple[list[int], int]:
         """All tokens up to the answer's end token, and where the answer starts."""
         encode, ends = self._tokenizer.encode, frozenset[int]()
         if isinstance(answer.prompt, list):
@@ -46,7 +46,7 @@ class AnswerEncoder:
             raise BadRequest("its answer has no tokens")
         return whole[:stop], start
 
-    def _chat_texts(self, turns: list[Json], answer: Answer) -> tuple[str, str]:
+    def _chat_texts(self, turns: list[Json], answer: ExpectedAnswer) -> tuple[str, str]:
         """What comes before the answer, and the whole chat."""
 
         def render(*last: Any) -> str:
@@ -61,7 +61,7 @@ class AnswerEncoder:
 
 
 def score_text(
-    asker: Asker, answers: list[Answer], tokenizer: Any, context_length: int, whole_answers: bool
+    asker: Asker, answers: list[ExpectedAnswer], tokenizer: Any, context_length: int, whole_answers: bool
 ) -> Scores:
     """Without `whole_answers`, a greedy answer is stopped where it departs from the right one."""
     encoder, encoded = AnswerEncoder(tokenizer), []
@@ -107,7 +107,7 @@ def _scoring(tokens: list[int], start: int) -> Json:
     return {"prompt": tokens, "echo": True, "logprobs": 0, "logprobs_from": start, "max_tokens": 0}
 
 
-def _question(answer: Answer, max_tokens: int) -> Json:
+def _question(answer: ExpectedAnswer, max_tokens: int) -> Json:
     greedy = {"temperature": 0, "max_tokens": max(1, max_tokens)}
     if not isinstance(answer.prompt, list):
         return {"prompt": answer.prompt} | greedy
@@ -115,5 +115,5 @@ def _question(answer: Answer, max_tokens: int) -> Json:
     return {"messages": answer.prompt} | options | greedy
 
 
-def _last_words(answer: Answer) -> str:
+def _last_words(answer: ExpectedAnswer) -> str:
     return text_of(answer.prompt[-1]) if isinstance(answer.prompt, list) else str(answer.prompt)

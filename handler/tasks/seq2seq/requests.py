@@ -36,7 +36,7 @@ class Seq2SeqOptions(DecodingOptions):
 
 
 @dataclass(eq=False)
-class Work:
+class Seq2SeqWork:
     sequence: Sequence
     answer: Answer
     forces_end: bool
@@ -83,7 +83,7 @@ class Reader:
             "takes_source_lang": self.languages.takes_source,
         }
 
-    def read(self, options: Seq2SeqOptions, adapter: Adapter | None) -> Work:
+    def read(self, options: Seq2SeqOptions, adapter: Adapter | None) -> Seq2SeqWork:
         longest = _MOST_CHARACTERS_A_TOKEN * self.input_limit
         if (size := len(options.prompt)) > longest and not options.truncate:
             raise BadRequest(
@@ -113,7 +113,7 @@ class Reader:
         )
         sampling = replace(sampling, vocabulary=(adapter and adapter.output_size) or self._output_size)
         search = BeamSearch([start], width, max_tokens, ends, sampling, config) if width > 1 else None
-        return Work(
+        return Seq2SeqWork(
             Sequence([start], max_tokens, sampling, adapter, source=source.tokens, beam_search=search),
             Answer(self.tokenizer, len(source.tokens), max_tokens, ends, defaults.stop_strings(options)),
             forces_end=config.forced_eos_token_id is not None,

@@ -7,13 +7,13 @@ from typing import ClassVar
 from ...adapters.bank import AdapterBank
 from ...descriptions import SEQ2SEQ
 from ...engine.build import build_engine
-from ...engine.sequence import Sequence
 from ...messages import Event, Json
 from ...models.loading import load_for
 from ..adapter_files import adapter_generation_config, adapter_tokenizer
 from ..base import Job, ModelSpec, Task
+from ..engine_jobs import EngineJobs
 from ..loading import load_tokenizer
-from .requests import MAX_BEAMS, Reader, Seq2SeqOptions, Work
+from .requests import MAX_BEAMS, Reader, Seq2SeqOptions, Seq2SeqWork
 
 # Rows in one step, beams included. Each holds a float for every token of the vocabulary.
 _MOST_ROWS = 16 * MAX_BEAMS
@@ -38,16 +38,15 @@ class Seq2Seq(Task):
         self._bank = AdapterBank(model, loaded.merged)
         rows = max(self.capacity, _MOST_ROWS)
         self.engine = build_engine(model, self._bank, spec.settings, rows, loaded.quantization)
-        self._jobs: dict[Sequence, Job] = {}
-        self._totals = {"prompt_tokens_total": 0, "completion_tokens_total": 0}
+        self._jobs = EngineJobs(self.engine)
 
     def describe(self) -> Json:
         return self._reader.describe() | {"engine": self.engine.describe()}
 
     def stats(self) -> dict[str, float]:
-        return self.engine.stats() | self._totals
+        return self._jobs.stats()
 
-    def prepare(self, options: Seq2SeqOptions) -> Work:
+    def prepare(self, options: Seq2SeqOptions) -> Seq2SeqWork:
         reader = self._adapter_readers.get(options.adapter, self._reader)
         work = reader.read(options, self._bank[options.adapter] if options.adapter else None)
         self.engine.check_room(work.sequence)
@@ -58,24 +57,13 @@ class Seq2Seq(Task):
         return math.ceil(search.width * min(self.capacity / _MOST_ROWS, 1)) if search else 1
 
     def add(self, job: Job) -> None:
-        self._jobs[job.work.sequence] = job
-        self._totals["prompt_tokens_total"] += len(job.work.sequence.source)
-        self.engine.add(job.work.sequence)
+        self._jobs.add(job)
 
     def remove(self, job: Job) -> None:
-        if self._jobs.pop(job.work.sequence, None):
-            self._totals["completion_tokens_total"] += job.work.answer.completion_tokens
-            self.engine.remove(job.work.sequence)
+        self._jobs.remove(job)
 
     def step(self) -> list[Event]:
-        events = []
-        for sequence, sampled in self.engine.step():
-            job = self._jobs[sequence]
-            if event := job.work.take(job, sampled):
-                events.append(event)
-            if job.work.answer.finished:
-                self.remove(job)
-        return events
+        return self._jobs.step()
 
     def load_adapter(self, name: str, folder: Path) -> None:
         reader = self._reader

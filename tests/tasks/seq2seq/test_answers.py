@@ -1,5 +1,7 @@
 """Every answer is compared with transformers' `generate` on the same files."""
 
+import time
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from marula.errors import BadRequest, ModelError
+from marula.messages import Request
 from marula.models.parts.encoder_decoder import CrossAttention
 from tests import tiny, tiny_seq2seq
 from tests.engine.support import path_of
@@ -290,3 +293,15 @@ def test_flan_t5_translates_as_in_transformers():
         expected = reference_answers(runtime.task.spec.folder, prompts, max_new_tokens=24, num_beams=beams)
         assert answers(runtime, prompts, max_tokens=24, num_beams=beams) == expected
     assert expected[0][0].startswith("Das Haus")
+
+
+def test_a_requests_trace_tells_decode_from_prefill(seq2seq_runtime):
+    runtime, request = (
+        seq2seq_runtime("bart"),
+        Request("traced", [{"prompt": "A", "max_tokens": 4, "ignore_eos": True}]),
+    )
+    runtime.submit(request)
+    while runtime.busy:
+        before_last_step = time.monotonic()
+        runtime.step()
+    assert request.trace.started_at <= request.trace.first_output_at < before_last_step
