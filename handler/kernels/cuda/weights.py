@@ -69,7 +69,8 @@ def load_weights(
             piece = (piece.to(tl.int16) << 7 & -0x4080).to(tl.float16, bitcast=True) * 256.0
         piece = piece.to(dtype)
     if GROUP:
-        RUN: tl.constexpr = min(GROUP & -GROUP, DEPTH)
+        # With one run of so many rows, Triton has each thread load 64 rows' scales, and spills registers.
+        RUN: tl.constexpr = min(GROUP & -GROUP, 32 if row.shape[0] >= 128 else DEPTH, DEPTH)
         column = start + RUN * tl.arange(0, DEPTH // RUN)[None, :]
         place, real = column // GROUP * group_stride + row[:, None], inside[:, None] & (column < inputs)
         if FORMAT == "int4":
