@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -76,6 +77,10 @@ class CheckpointMode(QuantizationMode, ABC):
         if not dense:
             model.config.quantization_config = self.stored
         return model
+
+    def load_reference(self, load: Load, config: Any, folder: Path) -> Any:
+        """Plain layers to compare answers with. transformers reads them where it can, so it can disagree."""
+        return self.load_model(load, config, dense=True)
 
     def _leave_to_transformers(self, load: Load, reason: str) -> Any:
         log.info("This %s checkpoint has %s, so it is left to transformers", self.name, reason)

@@ -22,4 +22,4 @@ def load_dequantized(
     load = partial(auto_class.from_pretrained, folder, config=config, dtype=dtype, use_kernels=False, **rest)
     add_side_file(config, folder)
     mode = choose_mode(quantization, stored_config(config), dtype)
-    return mode.load_model(load, config, dense=True).eval() if isinstance(mode, CheckpointMode) else load()
+    return mode.load_reference(load, config, folder).eval() if isinstance(mode, CheckpointMode) else load()

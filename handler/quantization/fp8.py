@@ -1,15 +1,18 @@
 """`fp8`: plain weights rounded on load, and checkpoints with a scale for each block of weights."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import FineGrainedFP8Config
 
 from ..kernels.formats import FP8, Weights
 from .base import Load
 from .checkpoint import CheckpointMode
 from .holders import Unreadable, like_stored, required
 from .on_load import load_quantizing
+from .quantizer import stored_tensors
 from .scales import scales_by_row
 
 
@@ -52,7 +55,22 @@ class Fp8(Fp8Checkpoint):
             return f"{self.stored['expert_dtype']} experts"
         return None
 
+    def load_reference(self, load: Load, config: Any, folder: Path) -> Any:
+        if self.blocks and _has_whole_blocks(folder, *self.blocks[0]):
+            return load(quantization_config=FineGrainedFP8Config(dequantize=True))
+        return super().load_reference(load, config, folder)
+
     def load_model(self, load: Load, config: Any, dense: bool = False) -> Any:
         if self.stored:
             return super().load_model(load, config, dense)
         return load_quantizing(load, config, "fp8", dense)
+
+
+def _has_whole_blocks(folder: Path, rows: int, columns: int) -> bool:
+    """transformers takes a block's size from the number of scales, so it misreads a shorter last block."""
+    tensors = stored_tensors([str(file) for file in Path(folder).glob("*.safetensors")])
+    return all(
+        f"{name}_scale_inv" in tensors and each.shape[-2] % rows == each.shape[-1] % columns == 0
+        for name, each in tensors.items()
+        if each.dtype == FP8
+    )

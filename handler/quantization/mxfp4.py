@@ -1,11 +1,14 @@
 """`mxfp4`: gpt-oss's experts, as 4-bit floats with a power of two for each 32."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Mxfp4Config
 
 from ..kernels.formats import Weights, split_nibbles
+from .base import Load
 from .checkpoint import CheckpointMode
 
 _GROUP = 32
@@ -16,6 +19,9 @@ class Mxfp4(CheckpointMode):
 
     def variant(self) -> str | None:
         return None
+
+    def load_reference(self, load: Load, config: Any, folder: Path) -> Any:
+        return load(quantization_config=Mxfp4Config(dequantize=True))
 
     def holds(self, stored: dict[str, Tensor], inputs: int, outputs: int) -> dict[str, Tensor]:
         scales = torch.empty(outputs, inputs // _GROUP, dtype=torch.uint8)

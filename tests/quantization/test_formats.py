@@ -14,6 +14,8 @@ from marula.kernels.experts import PackedExperts
 from marula.kernels.linear import PackedLinear
 from marula.models import loading
 from marula.quantization.dequantize import load_dequantized
+from marula.quantization.fp8 import Fp8
+from marula.quantization.mxfp4 import Mxfp4
 from marula.runtime import Runtime
 from marula.settings import Settings
 from marula.storage import FolderSource
@@ -62,6 +64,25 @@ def test_weights_stay_narrow(name):
 def test_inspect_counts_the_plain_models_parameters(name):
     facts = read_facts(FolderSource(FORMATS / name))
     assert (facts.quantization, facts.parameters) == (mode_of(name), loaded(FORMATS / name).parameter_count)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("block-fp8-experts", Fp8), ("mxfp4", Mxfp4)])
+def test_the_reference_is_not_marulas_reader_where_transformers_has_one(monkeypatch, name, mode):
+    monkeypatch.setattr(mode, "unpack", lambda *_: pytest.fail("Marula read the weights"))
+    plain, wanted = load_dequantized(AutoModelForCausalLM, FORMATS / name, torch.float32), expected(name)
+    assert distance(plain(wanted["input_ids"]).logits, wanted["weight_only"]) < 0.001
+
+
+def test_the_reference_reads_a_shorter_last_block(tmp_path):
+    def change(config):
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [24, 32]}
+
+    def rename(tensors):
+        tensors.update({f"{name}_inv": tensors.pop(name) for name in [*tensors] if name.endswith("_scale")})
+
+    folder = changed_copy(FORMATS / "fp8-block", tmp_path / "copy", change, rename)
+    plain, wanted = load_dequantized(AutoModelForCausalLM, folder, torch.float32), expected("fp8-block")
+    assert distance(plain(wanted["input_ids"]).logits, wanted["weight_only"]) < 0.001
 
 
 def test_tensors_that_lie_in_no_mapped_file_survive_their_reading():
