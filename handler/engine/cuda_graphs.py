@@ -124,7 +124,9 @@ class CudaGraphs:
         prefill = bool(step.prefill_tiles) or len(step.logit_rows) < len(step.tokens)
         shape = GraphShape(self._row_counts[index], prefill, _rank_class(lora_rank))
         replay = self.replays.get(shape)
-        padded = replay and step.padded(_list_lengths(self._model, shape, self._max_logit_rows))
+        padded = replay and step.longest_first().padded(
+            _list_lengths(self._model, shape, self._max_logit_rows)
+        )
         if not (replay and padded):
             return None
         self._load(padded)

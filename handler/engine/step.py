@@ -86,6 +86,11 @@ class Step:
             step.logit_adapter_runs = _adapter_runs(logit_route(chunks), adapter_slots)
         return step
 
+    def longest_first(self) -> Self:
+        """With the decode tiles in that order. A GPU starts the first ones first, and may split them."""
+        rows = sorted(self.decode_tiles[::2], key=self.kv_lengths.__getitem__, reverse=True)
+        return replace(self, decode_tiles=[each for row in rows for each in (row, 1)])
+
     def padded(self, lengths: Mapping[str, int]) -> Self | None:
         """With each list at its given length, or None if one is longer."""
         if any(len(getattr(self, name)) > length for name, length in lengths.items()):

@@ -45,6 +45,36 @@ def test_attention_with_split_kv(backend, dtype):
     check_attention(backend, dtype, DEVICE, case)
 
 
+class Undecided(dict):
+    """Nothing is timed for a key that seems to be there."""
+
+    def __contains__(self, key):
+        return True
+
+
+def test_a_full_batch_splits_its_first_rows_if_that_was_faster(backend, dtype, monkeypatch):
+    from marula.kernels.cuda import paged_attention
+
+    if dtype == torch.float16:
+        pytest.skip("the interpreter is slow, and the type plays no part")
+    attend, used = paged_attention._attend, []
+
+    def splitting_wins(key, device, candidates):
+        if key[-1] == "one long":
+            assert_near(candidates[True](), candidates[False]().double())
+        monkeypatch.setattr(paged_attention, "_attend", lambda *each: (used.append(each[7:]), attend(*each)))
+        return True
+
+    changes = {"_SAMPLE_TOKENS": 288, "_SAMPLE_CONTEXT": 32, "_MAX_SPLITS": 2, "fastest": splitting_wins}
+    changes |= {"_timed_tilings": Undecided(), "_splits_first_rows": {}, "can_time": lambda device: True}
+    for name, value in (changes | {"_enough_programs": lambda device: 1}).items():
+        monkeypatch.setattr(paged_attention, name, value)
+    # The second row is as long as the first, and is not split.
+    case = Case(lengths=(260,), chunk_sizes=([258], [2]), group=1, sinks=True)
+    check_attention(backend, dtype, DEVICE, case)
+    assert used == [(), (1, 2)]
+
+
 def test_prefill_takes_the_tiling_that_was_fastest_at_start_up(backend, dtype, monkeypatch):
     from marula.kernels.cuda import paged_attention
     from marula.kernels.cuda.attention_tiling import AttentionTiling
@@ -62,6 +92,7 @@ def test_prefill_takes_the_tiling_that_was_fastest_at_start_up(backend, dtype, m
         return list(candidates)[-1]
 
     monkeypatch.setattr(paged_attention, "_timed_tilings", {})
+    monkeypatch.setattr(paged_attention, "_splits_first_rows", Undecided())
     monkeypatch.setattr(paged_attention, "_SAMPLE_TOKENS", 128)
     monkeypatch.setattr(paged_attention, "prefill_tilings", lambda shape: tilings)
     monkeypatch.setattr(paged_attention, "can_time", lambda device: True)

@@ -60,7 +60,7 @@ def _join_splits(
 
 
 @triton.jit(
-    do_not_specialize=["window", "chunk"],
+    do_not_specialize=["split_tiles", "splits", "window", "chunk"],
     do_not_specialize_on_alignment=["positions", "kv_lengths", "table_offsets", "table", "tiles"],
 )
 def attend(
@@ -77,6 +77,8 @@ def attend(
     relative_bias: tl.tensor,
     partial: tl.tensor,
     arrivals: tl.tensor,
+    split_tiles: int,
+    splits: int,
     scale: float,
     window: int,
     chunk: int,
@@ -92,11 +94,18 @@ def attend(
     KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (kv head and piece of a tile's lines, tile, split). `window` and `chunk` are never 0.
+    """The grid is (kv head and piece of a tile's lines, tile and split). `window` and `chunk` are never 0.
 
-    With split-KV, the last of a context's programs to finish joins their results.
+    With split-KV, the first `split_tiles` tiles have `splits` programs each, and the last of those to finish
+    joins their results.
     """
-    tile, split = tl.program_id(1), tl.program_id(2)
+    index = tl.program_id(1)
+    if partial is None:
+        tile, split, most_parts = index, 0, 1
+    else:
+        is_split = index < split_tiles * splits
+        tile = tl.where(is_split, index // splits, index - split_tiles * (splits - 1))
+        split, most_parts = tl.where(is_split, index % splits, 0), tl.where(is_split, splits, 1)
     pieces = tl.num_programs(0) // KV_HEADS
     kv_head, first_line = tl.program_id(0) // pieces, tl.program_id(0) % pieces * LINES
     row, lines = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1) * GROUP
@@ -108,7 +117,7 @@ def attend(
     common_start = _first_visible(tl.load(positions + last_row, busy, 0), window, chunk)
     common_stop, stop = tl.load(kv_lengths + first_row, busy, 0), tl.load(kv_lengths + last_row, busy, 0)
     blocks, origin = table + tl.load(table_offsets + row, busy, 0), start // BLOCK * BLOCK
-    share = tl.cdiv(tl.maximum(tl.cdiv(stop - origin, tl.num_programs(2)), SHORTEST_SPLIT), KEYS) * KEYS
+    share = tl.cdiv(tl.maximum(tl.cdiv(stop - origin, most_parts), SHORTEST_SPLIT), KEYS) * KEYS
     parts = tl.cdiv(stop - origin, share)
     # The batch was complete before the first layer began, so it could be read early.
     wait_for_inputs(PDL)
@@ -157,7 +166,7 @@ def attend(
         if parts > 1:
             unit = tile * tl.num_programs(0) + tl.program_id(0)
             # A line's sums are followed by its running max and denominator, and padded to 16 bytes.
-            first_split = unit * tl.num_programs(2) * LINES + line - first_line
+            first_split = unit * splits * LINES + line - first_line
             shared = partial + first_split * (PADDED_VALUE_DIM + 4)
             mine = shared + split * LINES * (PADDED_VALUE_DIM + 4)
             tl.store(mine + value_dim, sums, real)

@@ -23,34 +23,43 @@ _ENDLESS = 2**30
 _NO_ROPE = Rope(None)
 # Tilings are timed on the second half of a prompt of this length.
 _SAMPLE_TOKENS = 4096
+# Decode is timed on a full batch of contexts this long.
+_SAMPLE_CONTEXT = 512
 
 _timed_tilings: dict[Hashable, AttentionTiling] = {}
+_splits_first_rows: dict[Hashable, bool] = {}
 
 
 def allocate(layer: AttentionLayer, blocks: int) -> None:
-    """This is start-up, so it is also when the layer's prefill tiling is chosen."""
+    """This is start-up, so it is also when the layer's ways to prefill and decode are chosen."""
     key = _timing_key(layer)
     if key not in _timed_tilings and len(prefill_tilings(shape_of(layer))) > 1 and can_time(layer.device):
         with made_current(layer.device):
             _timed_tilings[key] = fastest(key, layer.device, sample_prefills(layer, _SAMPLE_TOKENS))
+    if key not in _splits_first_rows and can_time(layer.device):
+        with made_current(layer.device):
+            _splits_first_rows[key] = _splitting_pays(key, layer)
     _allocate(layer, blocks)
+
+
+def _splitting_pays(key: Hashable, layer: AttentionLayer) -> bool:
+    """It must win beside one long context, and not lose in an even batch, where it only costs registers."""
+    if not fastest((key, "one long"), layer.device, sample_decodes(layer, _SAMPLE_TOKENS)):
+        return False
+    even = sample_decodes(layer, _SAMPLE_CONTEXT)
+    return fastest((key, "even"), layer.device, dict(reversed(even.items())))
 
 
 def _timing_key(layer: AttentionLayer) -> Hashable:
     sizes = (layer.heads, layer.kv_heads, layer.window, layer.chunk)
-    return ("prefill attention", layer.device, layer.dtype, shape_of(layer), *sizes, layer.softcap)
+    return ("attention", layer.device, layer.dtype, shape_of(layer), *sizes, layer.softcap)
 
 
 def sample_prefills(like: AttentionLayer, tokens: int) -> dict[AttentionTiling, Callable[[], Tensor]]:
     """For each tiling, a prefill of the second half of `tokens`, on a cache of its own."""
-    layer, device, rows = replace(like), like.device, tokens // 2
-    _allocate(layer, tokens // BLOCK)
-    queries = layer.keys.new_empty(rows, layer.heads * layer.head_dim)
-    generator = torch.Generator(device) if device.type == "cuda" else None
-    for each in (queries, layer.keys, layer.values):
-        each.normal_(generator=generator)
-    numbers = torch.arange(tokens + 1, dtype=torch.int32, device=device)
-    layer.block_table, first_rows = numbers, numbers[:rows:TILE_TOKENS]
+    rows = tokens // 2
+    layer, queries, numbers = _sample(like, tokens, rows)
+    first_rows = numbers[:rows:TILE_TOKENS]
     tiles = torch.stack([first_rows, torch.full_like(first_rows, TILE_TOKENS)], 1)
     batch = AttentionBatch(numbers[rows:-1], numbers[rows + 1 :], torch.zeros_like(numbers), tiles, 0)
 
@@ -60,6 +69,36 @@ def sample_prefills(like: AttentionLayer, tokens: int) -> dict[AttentionTiling, 
         return out
 
     return {tiling: functools.partial(prefill, tiling) for tiling in prefill_tilings(shape_of(layer))}
+
+
+def sample_decodes(like: AttentionLayer, first_length: int) -> dict[bool, Callable[[], Tensor]]:
+    """A full batch, without and with split-KV for its first rows."""
+    rows = 1 + 2 * _enough_programs(like.device) // like.kv_heads
+    layer, queries, numbers = _sample(like, first_length + rows * _SAMPLE_CONTEXT, rows)
+    first_rows = numbers[:rows]
+    lengths = torch.where(first_rows == 0, first_length, _SAMPLE_CONTEXT).int()
+    offsets = (lengths.cumsum(0) - lengths).int() // BLOCK
+    tiles = torch.stack([first_rows, torch.ones_like(first_rows)], 1)
+    batch = AttentionBatch(lengths - 1, lengths, offsets, tiles, rows)
+
+    def decode(splits_first_rows: bool) -> Tensor:
+        out = queries.new_zeros(rows, layer.heads * layer.value_dim)
+        _decode(queries, out, layer, batch, tiles, splits_first_rows)
+        return out
+
+    return {each: functools.partial(decode, each) for each in (False, True)}
+
+
+def _sample(like: AttentionLayer, tokens: int, rows: int) -> tuple[AttentionLayer, Tensor, Tensor]:
+    """A layer with a random cache of its own, random queries, and its block table: 0 to `tokens`."""
+    layer, device = replace(like), like.device
+    _allocate(layer, tokens // BLOCK)
+    queries = layer.keys.new_empty(rows, layer.heads * layer.head_dim)
+    generator = torch.Generator(device) if device.type == "cuda" else None
+    for each in (queries, layer.keys, layer.values):
+        each.normal_(generator=generator)
+    layer.block_table = torch.arange(tokens + 1, dtype=torch.int32, device=device)
+    return layer, queries, layer.block_table
 
 
 def _allocate(layer: AttentionLayer, blocks: int) -> None:
@@ -76,7 +115,7 @@ def attention(qkv: Tensor, layer: AttentionLayer, batch: AttentionBatch, rope: R
     with made_current(layer.device):
         _rope_and_store(qkv, queries, out, layer, batch, rope or _NO_ROPE)
         if len(singles):
-            _decode(queries, out, layer, batch, singles)
+            _decode(queries, out, layer, batch, singles, _splits_first_rows.get(_timing_key(layer), False))
         if len(others):
             tiling = _timed_tilings.get(_timing_key(layer)) or prefill_tilings(shape_of(layer))[0]
             _attend(queries, out, layer, batch, others, TILE_TOKENS, tiling)
@@ -138,13 +177,21 @@ def _pieces(layer: AttentionLayer, tokens: int, tiling: AttentionTiling) -> int:
 
 
 def _decode(
-    queries: Tensor, out: Tensor, layer: AttentionLayer, batch: AttentionBatch, tiles: Tensor
+    queries: Tensor,
+    out: Tensor,
+    layer: AttentionLayer,
+    batch: AttentionBatch,
+    tiles: Tensor,
+    splits_first_rows: bool,
 ) -> None:
     tiling = decode_tiling(shape_of(layer), split_kv=True)
-    splits = min(_MAX_SPLITS, _enough_programs(layer.device) // (len(tiles) * _pieces(layer, 1, tiling)))
+    room = _enough_programs(layer.device) // _pieces(layer, 1, tiling)
+    split_tiles, splits = len(tiles), min(_MAX_SPLITS, room // len(tiles))
     if splits < 2:
-        tiling, splits = decode_tiling(shape_of(layer), split_kv=False), 1
-    _attend(queries, out, layer, batch, tiles, 1, tiling, splits)
+        # The batch fills the GPU, but one long context would keep it waiting. Graphs put the longest first.
+        tiling, splits = decode_tiling(shape_of(layer), split_kv=False), _MAX_SPLITS
+        split_tiles = min(len(tiles), -(-room // splits)) if splits_first_rows else 0
+    _attend(queries, out, layer, batch, tiles, 1, tiling, split_tiles, splits)
 
 
 def _attend(
@@ -155,17 +202,20 @@ def _attend(
     tiles: Tensor,
     tokens: int,
     tiling: AttentionTiling,
+    split_tiles: int = 0,
     splits: int = 1,
 ) -> None:
     """Each of `tiles` has at most `tokens` rows."""
-    grid, partial, arrivals = (_pieces(layer, tokens, tiling), len(tiles), splits), None, None
-    if splits > 1:
-        partial = out.new_empty(*grid, tiling.lines, padded(layer.value_dim) + 4, dtype=torch.float32)
+    pieces, partial, arrivals = _pieces(layer, tokens, tiling), None, None
+    grid = (pieces, len(tiles) + split_tiles * (splits - 1))
+    if split_tiles:
+        shape = (split_tiles, pieces, splits, tiling.lines, padded(layer.value_dim) + 4)
+        partial = out.new_empty(shape, dtype=torch.float32)
         arrivals = _arrivals(layer.device, _enough_programs(layer.device))
     attend[grid](
         *(queries, layer.keys, layer.values, out),
         *(batch.positions, batch.kv_lengths, batch.table_offsets, layer.block_table, tiles),
-        *(layer.sinks, layer.relative_bias, partial, arrivals),
+        *(layer.sinks, layer.relative_bias, partial, arrivals, split_tiles, splits),
         *(float(layer.scale), layer.window or _ENDLESS, layer.chunk or _ENDLESS),
         SOFTCAP=float(layer.softcap),
         DISTANCES=0 if layer.relative_bias is None else layer.relative_bias.shape[1],

@@ -1,7 +1,7 @@
 import torch
 
 from marula.kernels.cuda import operations
-from marula.kernels.cuda.paged_attention import sample_prefills
+from marula.kernels.cuda.paged_attention import sample_decodes, sample_prefills
 from marula.kernels.interface import AttentionBatch, AttentionLayer, Rope
 
 
@@ -28,6 +28,7 @@ def launch(dtype, device):
     if dtype != torch.float16:
         for rows in (1, 256):
             attend(AttentionLayer(32, 8, 128, 128, 1, dtype, device), rope, rows)
+        sample_decodes(AttentionLayer(32, 8, 128, 128, 1, dtype, device), 512)[True]()
         attend(AttentionLayer(16, 8, 256, 256, 1, dtype, device, softcap=50), rope)
         attend(AttentionLayer(32, 4, 512, 512, 1, dtype, device), rope)
     if dtype == torch.bfloat16:
