@@ -33,6 +33,7 @@ class LoadOptions(TypedDict, total=False):
     max_loaded_adapters: int
     max_batch: int
     max_model_len: int
+    truncate: bool
     kv_cache_size: int | str
     speculation: bool
     prefix_caching: bool

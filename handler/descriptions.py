@@ -25,9 +25,9 @@ class TaskDescription:
     implementation: str | None = None
     reference: str | None = None
 
-    # What a prediction is: "text", "label" or "image".
+    # What a prediction is: "text", "label", "embedding", "entities", "span" or "image".
     output: str | None = None
-    # The routes that it suits besides the predict route: "completions", "chat" and "images".
+    # The routes that it suits besides the predict route: "completions", "chat", "embeddings" and "images".
     features: tuple[str, ...] = ()
     # The field of an instance that holds a file, for a task that reads one instead of a text.
     media: Literal["image", "audio"] | None = None
@@ -37,6 +37,8 @@ class TaskDescription:
     # The class in transformers that loads its model, and the one for a model with a vision tower.
     auto_class: str | None = None
     image_text_class: str | None = None
+    # For the model types that it takes, this class comes first. It loads the encoder of a T5 alone.
+    text_encoder_class: str | None = None
     # The one for a model without a decoder, where `auto_class` needs one.
     encoder_class: str | None = None
     # What makes the model's inputs: "tokenizer", "image_processor" or "feature_extractor".
@@ -76,6 +78,42 @@ TEXT_CLASSIFICATION = TaskDescription(
     layouts=("one stack", "encoder-decoder"),
     architectures="ForSequenceClassification",
     adapter_type="SEQ_CLS",
+)
+EMBEDDING = TaskDescription(
+    "embedding",
+    "marula.tasks.embedding:Embedding",
+    "marula.archive.references.embedding:EmbeddingReference",
+    output="embedding",
+    features=("embeddings",),
+    auto_class="AutoModel",
+    text_encoder_class="AutoModelForTextEncoding",
+    head_modules=("pooler",),
+    layouts=("one stack", "encoder-decoder"),
+    marker="modules.json",
+    adapter_type="FEATURE_EXTRACTION",
+)
+TOKEN_CLASSIFICATION = TaskDescription(
+    "token-classification",
+    "marula.tasks.token_classification:TokenClassification",
+    "marula.archive.references.spans:TaggingReference",
+    output="entities",
+    auto_class="AutoModelForTokenClassification",
+    head_modules=("classifier", "score", "head"),
+    layouts=("one stack", "encoder-decoder"),
+    architectures="ForTokenClassification",
+    adapter_type="TOKEN_CLS",
+)
+QUESTION_ANSWERING = TaskDescription(
+    "question-answering",
+    "marula.tasks.question_answering:QuestionAnswering",
+    "marula.archive.references.spans:AnswerReference",
+    output="span",
+    quick_options={"context": "Hello, world."},
+    auto_class="AutoModelForQuestionAnswering",
+    head_modules=("qa_outputs", "classifier", "head"),
+    layouts=("one stack", "encoder-decoder"),
+    architectures="ForQuestionAnswering(Simple)?",
+    adapter_type="QUESTION_ANS",
 )
 SEQ2SEQ = TaskDescription(
     "seq2seq",
@@ -138,6 +176,9 @@ BUILT_IN: Mapping[str, TaskDescription] = {
         TEXT_CLASSIFICATION,
         SEQ2SEQ,
         TEXT_TO_IMAGE,
+        EMBEDDING,
+        TOKEN_CLASSIFICATION,
+        QUESTION_ANSWERING,
         IMAGE_CLASSIFICATION,
         SPEECH_RECOGNITION,
     )

@@ -94,6 +94,8 @@ class Settings(BaseModel):
     # Instances that run together. Unset, each task picks a number that suits the device.
     max_batch: int | None = Field(None, ge=1)
     max_model_len: int | None = Field(None, ge=2)
+    # Whether an embedder or a classifier cuts a long text, where a request does not say.
+    truncate: bool = False
     kv_cache_size: ByteSize | None = None
     speculation: bool = True
     prefix_caching: bool = True

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 from marula.errors import BadRequest
 from marula.runtime import Runtime
 from marula.settings import Settings
-from tests import tiny, tiny_classifiers
+from tests import tiny, tiny_classifiers, tiny_encoders
 
 PAGE = Path(__file__).parents[1] / "docs" / "extending.md"
 
 
 @pytest.fixture(scope="module", autouse=True, params=["page", "released"])
-def _example_package(request, tmp_path_factory):
+def example_package(request, tmp_path_factory):
     source, site = tmp_path_factory.mktemp("marula-extras"), tmp_path_factory.mktemp("site")
     if request.param == "released":
         shutil.copytree(Path(__file__).parent / "released" / "marula-extras", source, dirs_exist_ok=True)
@@ -34,7 +34,7 @@ def _example_package(request, tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(site)
-        yield
+        yield request.param
     for module in source.glob("*.py"):
         sys.modules.pop(module.stem, None)
 
@@ -55,8 +55,25 @@ def serve():
 @pytest.mark.parametrize(
     ("quantization", "least", "most"), [(None, 0, 1e-5), ("int8", 1e-5, 0.02), ("float8", 1e-3, 0.1)]
 )
-def test_the_added_task_runs_in_any_mode(serve, tmp_path, quantization, least, most):
+def test_the_added_task_runs_in_any_mode(example_package, serve, tmp_path, quantization, least, most):
+    (fills_masks if example_package == "page" else embeds)(serve, tmp_path, quantization, least, most)
+
+
+def fills_masks(serve, tmp_path, quantization, least, most):
+    folder = tiny_encoders.tagger(tmp_path)
+    AutoModelForMaskedLM.from_pretrained(folder).save_pretrained(folder)
+    runtime = serve(folder, task="fill-mask", quantization=quantization)
+    [result] = runtime.predict([{"prompt": "the ___ tree"}])
+    wanted = [each["score"] for each in pipeline("fill-mask", str(folder), device="cpu")("the [MASK] tree")]
+    assert least <= (torch.tensor(result["scores"]) / torch.tensor(wanted) - 1).norm() < 5 * most
+    with pytest.raises(BadRequest, match="it must have one ___"):
+        runtime.predict([{"prompt": "the tree"}])
+
+
+def embeds(serve, tmp_path, quantization, least, most):
+    """The package's `embedding` wins over the built-in one, which would take the first token here."""
     encoder, prompts = tiny_classifiers.classifier(tmp_path, head=False), tiny.prompts(3)
+    tiny_encoders.add_modules(encoder, pooling={"pooling_mode": "cls"})
     model, tokenizer = AutoModel.from_pretrained(encoder), AutoTokenizer.from_pretrained(encoder)
     runtime = serve(encoder, task="embedding", quantization=quantization)
 

@@ -30,8 +30,12 @@ _OPTIONS_TO_MERGE = (
 _UNSUPPORTED_OPTIONS = ("alora_invocation_tokens", "arrow_config", "megatron_config")
 # Every other initialization rewrites the base weights, in training and again when PEFT loads the adapter.
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-# PEFT saves these modules for a classifier, whether or not the config lists them.
-_CLASSIFIER_HEADS = ["classifier", "score"]
+# PEFT saves these modules for a task type, whether or not the config lists them.
+_HEADS: dict[str | None, list[str]] = {
+    "SEQ_CLS": ["classifier", "score"],
+    "TOKEN_CLS": ["classifier", "score"],
+    "QUESTION_ANS": ["qa_outputs"],
+}
 
 
 class AdapterConfig(BaseModel):
@@ -124,7 +128,7 @@ class AdapterConfig(BaseModel):
 
     def saves(self, module: str) -> bool:
         """Whether the adapter holds its own copy of `module`, or of a module around it."""
-        heads = _CLASSIFIER_HEADS if self.task_type == "SEQ_CLS" else []
+        heads = _HEADS.get(self.task_type, [])
         return any(f".{name}." in f".{module}." for name in self.modules_to_save + heads)
 
     def targets(self, module: str) -> bool:

@@ -10,7 +10,7 @@ from ..messages import Json
 from ..storage.media_samples import usual_input
 from .prose import passage
 
-_USUAL_WORDS: dict[str | None, int] = {"label": 40, "image": 12}
+_USUAL_WORDS: dict[str | None, int] = {"label": 40, "embedding": 40, "entities": 40, "image": 12}
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Traffic:
             fields: Json = {"prompt": next(prompts, None) or passage(draw, words)}
             if output == "transcript":
                 fields["max_tokens"] = self.max_tokens
+            if output == "span":
+                fields = {"context": fields["prompt"], "question": passage(draw, 8)}
             if output == "text":
                 fields |= {"max_tokens": self.max_tokens, "ignore_eos": True, "stream": True}
             fields = {name: value for name, value in (fields | self.parameters).items() if value is not None}

@@ -33,6 +33,9 @@ def command(
     max_model_len: Annotated[
         int | None, typer.Option(help="Serve a shorter context than the model's.")
     ] = None,
+    truncate: Annotated[
+        bool | None, typer.Option("--truncate", help="Cut texts that are too long to embed or classify.")
+    ] = None,
     backend: Annotated[
         str | None, typer.Option(help="auto, torchserve or embedded. auto takes TorchServe if Java is there.")
     ] = None,
@@ -55,6 +58,7 @@ def command(
         "max_loaded_adapters": max_loaded_adapters,
         "max_batch": max_batch,
         "max_model_len": max_model_len,
+        "truncate": truncate,
         "backend": backend,
         "host": host,
         "port": port,

@@ -86,5 +86,9 @@ def perplexity(model: Any, task: TaskDescription, batches: list[Batch]) -> float
 
 def _class_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
     """A lone score counts as the odds of one class against another."""
-    logits: torch.Tensor = model(input_ids=ids).logits
+    output = model(input_ids=ids)
+    if "start_logits" in output:
+        return torch.cat((output.start_logits, output.end_logits))
+    # A tagger's classes are by token. An embedder has none, so the dimensions of its states stand in.
+    logits: torch.Tensor = (output.logits if "logits" in output else output.last_hidden_state).flatten(0, -2)
     return functional.pad(logits, (0, 1)) if logits.shape[-1] == 1 else logits

@@ -15,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 
 from .. import devices
 from ..adapters.merging import merge_adapter
-from ..descriptions import TEXT_GENERATION, describe
+from ..descriptions import EMBEDDING, TEXT_GENERATION, describe
 from ..errors import ModelError, UsageError
 from ..models.files import explained, load_config
 from ..models.loading import load_for
@@ -40,6 +40,7 @@ from ..upkeep.checkpoints import TRAINER_STATE
 from ..weights.checks import check_complete
 from ..weights.configs import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, read_config
 from ..weights.kind import detect_task
+from ..weights.sentence_modules import MODULE_FILE, MODULES
 from ..weights.sets import weight_sets
 from ..weights.sources import Sources
 from .awq import awq_wrapper_class, quantize_awq
@@ -144,6 +145,10 @@ class _Export:
         elif self.adapter:
             self.tokenizer = adapter_tokenizer(self.adapter, self.base_tokenizer, self.spec)
         self.copied = [self.base / name for name in FolderSource(self.base).files if _COPIED.fullmatch(name)]
+        # An embedder never runs the pooler of its model.
+        self.unused = self.description.head_modules if self.description is EMBEDDING else ()
+        saved = [each for each in (self.adapter, self.base) if each and (each / MODULES).is_file()]
+        self.modules_folder = next(iter(saved), None)
 
     def write(self, folder: Path) -> tuple[float, list[Any]]:
         """Returns the perplexity before any cast or quantization, and what it was measured on."""
@@ -174,7 +179,9 @@ class _Export:
         return before, batches
 
     def load(self, spec: ModelSpec, stock: bool = False) -> Any:
-        return load_for(replace(self.description, head_modules=()), spec, repack=False, stock=stock).model
+        return load_for(
+            replace(self.description, head_modules=self.unused), spec, repack=False, stock=stock
+        ).model
 
     def _merged_model(self) -> Any:
         if self.adapter is None:
@@ -183,10 +190,11 @@ class _Export:
         model = loaded.model
         labels = Labels.of(model.config.id2label, model.config.problem_type)
         merged = merge_adapter(model, self.adapter)
-        if absent := [name for name in loaded.lacking if name not in merged.supplies]:
+        if not self.unused and (absent := [name for name in loaded.lacking if name not in merged.supplies]):
             raise ModelError(f"neither the model nor its adapter has these tensors: {abridge(absent)}")
-        if self.description.output == "label":
+        if self.description.output in ("label", "entities"):
             _set_labels(model.config, labels.for_adapter(self.adapter, model.config.num_labels))
+        if not model.can_generate():
             return model
         base = model.generation_config
         own = adapter_generation_config(self.adapter, self.tokenizer, base, self.base_tokenizer)
@@ -209,6 +217,10 @@ class _Export:
         if self.adapter and has_processor(self.adapter):
             trust = self.spec.settings.trust_remote_code
             save_image_processor(load_image_processor(self.adapter, trust_remote_code=trust), folder)
+        if source := self.modules_folder:
+            for name in filter(MODULE_FILE.fullmatch, FolderSource(source).files):
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(source / name, folder / name)
         # safetensors leaves its files readable by their owner alone, and a container runs as another user.
         for path in folder.glob("*.safetensors"):
             shutil.copymode(folder / CONFIG, path)

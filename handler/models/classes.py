@@ -20,6 +20,8 @@ def model_class(task: TaskDescription, config: Any, tensors: Collection[str] = (
     """
     if task.encoder_class and not config.is_encoder_decoder:
         return getattr(transformers, task.encoder_class)
+    if task.text_encoder_class and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        return getattr(transformers, task.text_encoder_class)
     plain = getattr(transformers, str(task.auto_class))
     if not (task.image_text_class and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
         return plain

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..adapters.config import parse_adapter_config
-from ..descriptions import TaskDescription, describe
+from ..descriptions import EMBEDDING, TaskDescription, describe
 from ..errors import ModelError, UsageError
 from ..registry import QUANTIZATION_MODES
 from ..settings import DEFAULT_ADAPTER, Settings
@@ -33,6 +33,7 @@ from ..weights.formats import (
     stored_tensor_names,
 )
 from ..weights.kind import HEAD_ADAPTER_TYPES, architecture_of, detect_task, has_foreign_head
+from ..weights.sentence_modules import read_embedder
 from ..weights.sets import weight_sets
 from .spec import ModelSpec
 
@@ -67,6 +68,9 @@ def check_servable(settings: Settings, model: Source, adapters: Mapping[str, Sou
         _check_model(settings, model, config, task, bool(adapters or settings.adapter_root))
         for source in adapters.values():
             _check_adapter(source, task)
+    if task is EMBEDDING:
+        for source in (model, *adapters.values()):
+            read_embedder(source)
     return task
 
 

@@ -50,7 +50,7 @@ class Instances:
             if (error.field or "").partition(".")[0] in reading.parameters:
                 raise UsageError(f"-p {error}; the options are: {', '.join(self._fields)}") from None
         first = next((row.value for row in rows if not row.error), None) if self._is_csv else None
-        inputs = (self._prompt, "messages") if "prompt" in self._fields else self._fields
+        inputs = (self._prompt, "messages", "question") if "prompt" in self._fields else self._fields
         if first and not self._hooks.preprocess and not known_fields(first, inputs):
             raise UsageError(
                 f"{rows.uri} has no column {reading.prompt_column!r}; it has: {shown(', '.join(first))}. "

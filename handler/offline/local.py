@@ -20,7 +20,7 @@ from .instances import Instances, Reading
 from .output import Answer
 from .rows import Row, Rows
 
-_SHAPE_ANSWERS = {"task", "precision", "quantization", "max_model_len", "adapter_root"}
+_SHAPE_ANSWERS = {"task", "precision", "quantization", "max_model_len", "truncate", "adapter_root"}
 
 
 class LocalBackend:

@@ -43,7 +43,7 @@ class Garden(Predict):
 
     def prediction(self, result: Json, index: int) -> Any:
         if self._output in _ANSWER_FIELDS:
-            return result[_ANSWER_FIELDS[self._output]]
+            return result.get(_ANSWER_FIELDS[self._output], result)
         # The dialect has no words for a call.
         if "text" not in result or "tool_calls" in result:
             return result

@@ -12,6 +12,7 @@ from .openai_instances import ChatInstances, MarkedChat
 from .openai_responses import Responses
 from .openai_text import Chat, Completions
 from .predict import Predict
+from .retrieval import Embeddings, Rerank
 from .tgi import Tgi
 from .tokenize import Tokenize
 
@@ -34,6 +35,9 @@ ROUTES: dict[str, Route] = {
     "/v1/completions": Route("POST", Completions),
     "/v1/chat/completions": Route("POST", Chat),
     "/v1/responses": Route("POST", Responses),
+    "/v1/embeddings": Route("POST", Embeddings),
+    "/v1/rerank": Route("POST", Rerank),
+    "/rerank": Route("POST", Rerank),
     "/tokenize": Route("POST", Tokenize),
     "/v1/images/generations": Route("POST", Images),
     "/v1/audio/transcriptions": Route("POST", Transcriptions),
@@ -46,6 +50,8 @@ PREDICT_FORMATS: list[type[Codec]] = [
     Images,
     Completions,
     Responses,
+    Embeddings,
+    Rerank,
     ChatInstances,
     Tgi,
     Garden,

@@ -5,11 +5,17 @@ from typing import Any
 _COLUMNS = ("input_ids", "token_type_ids")
 
 
-def encode_truncated(tokenizer: Any, text: str, pair: str | None, limit: int) -> dict[str, list[int]]:
+def encode_truncated(
+    tokenizer: Any, text: str, pair: str | None, limit: int, only_first: bool = False
+) -> dict[str, list[int]]:
     """A fast tokenizer's own truncation pairs each leftover piece of one text with each of the other, which
     takes quadratic memory. So the whole input is encoded, and then tokens are dropped."""
     if not tokenizer.is_fast:
-        return dict(tokenizer(text, pair, truncation=True, max_length=limit, verbose=False))
+        return dict(
+            tokenizer(
+                text, pair, truncation="only_first" if only_first else True, max_length=limit, verbose=False
+            )
+        )
     if not pair:
         text = enough_of(tokenizer, text, limit)
     encoded = tokenizer(text, pair, verbose=False, return_attention_mask=False)
@@ -17,7 +23,10 @@ def encode_truncated(tokenizer: Any, text: str, pair: str | None, limit: int) ->
     first, second = ([place for place, owner in enumerate(owners) if owner == each] for each in (0, 1))
     room = max(limit - owners.count(None), 0)
     kept = {place for place, owner in enumerate(owners) if owner is None}
-    for places, count in zip((first, second), _longest_first(len(first), len(second), room), strict=True):
+    counts = _longest_first(len(first), len(second), room)
+    if only_first:
+        counts = min(len(first), max(room - len(second), 0)), len(second)
+    for places, count in zip((first, second), counts, strict=True):
         kept.update(places[len(places) - count :] if tokenizer.truncation_side == "left" else places[:count])
     return {name: [encoded[name][place] for place in sorted(kept)] for name in _COLUMNS if name in encoded}
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from ..descriptions import BUILT_IN, TEXT_CLASSIFICATION, Layout, TaskDescription
+from ..descriptions import BUILT_IN, TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION, Layout, TaskDescription
 from ..errors import ModelError
 from ..storage import Source, remedies
 from .configs import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG, Config, model_config, source_config
@@ -24,7 +24,9 @@ def detect_task(model: Source, adapter: Source | None = None) -> str:
     config = model_config(model)
     if not config and (remedy := remedies.folders_inside(model)):
         raise ModelError(f"{model.uri} holds no model weights at its top level. {remedy}")
-    return task_of(model.uri, config, source_config(adapter, ADAPTER_CONFIG) if adapter else {}, model.files)
+    if adapter is None:
+        return task_of(model.uri, config, {}, model.files)
+    return task_of(model.uri, config, source_config(adapter, ADAPTER_CONFIG), {*model.files, *adapter.files})
 
 
 def is_pipeline(config: Config) -> bool:
@@ -69,7 +71,8 @@ def task_of(name: str, config: Config, adapter_config: Config, files: Collection
         raise ModelError(f"{name} is a {architecture}, which takes no prompt. {remedy}")
     adapter_type = adapter_config.get("task_type")
     if adapter_type not in HEAD_ADAPTER_TYPES and _saves_head(adapter_config):
-        adapter_type = TEXT_CLASSIFICATION.adapter_type
+        is_tagger = _is_own_class(TOKEN_CLASSIFICATION, architecture)
+        adapter_type = (TOKEN_CLASSIFICATION if is_tagger else TEXT_CLASSIFICATION).adapter_type
 
     tasks = [each for each in BUILT_IN.values() if each.layouts is None or layout in each.layouts]
     by_adapter = [each for each in tasks if adapter_type and each.adapter_type == adapter_type]
@@ -79,7 +82,7 @@ def task_of(name: str, config: Config, adapter_config: Config, files: Collection
         return by_adapter[0].name
     own_code = config["auto_map"] if isinstance(config.get("auto_map"), dict) else {}
     for each in (
-        *(each for each in tasks if each.marker in files),
+        *(each for each in tasks if each.marker in files and not has_foreign_head(each, architecture)),
         *(each for each in tasks if _is_own_class(each, architecture)),
         *(each for each in tasks if each.auto_class in own_code and not each.head_modules),
         *by_adapter,

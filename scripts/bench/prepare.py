@@ -61,12 +61,14 @@ def openvino_python() -> Path:
     return _kept("openvino-venv", make) / "bin/python"
 
 
-def openvino_model(model: str, weights: str) -> Path:
-    """`weights` is fp16 or int8."""
+def openvino_model(model: str, weights: str, task: str = "text-generation-with-past") -> Path:
+    """`weights` is fp32, fp16 or int8."""
     export = (openvino_python().with_name("optimum-cli"), "export", "openvino", "--weight-format", weights)
     return _kept(
         f"{model}-openvino-{weights}",
-        lambda target: _run(*export, "--task", "text-generation-with-past", "-m", folder(model), target),
+        lambda target: _run(
+            *export, "--library", "transformers", "--task", task, "-m", folder(model), target
+        ),
     )
 
 

@@ -21,7 +21,7 @@ HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADDRESS = re.compile(r"(http://)?(127\.0\.0\.1|localhost):8080|\$URL")
 OTHER_TASKS = {"seq2seq": "seq2seq", "classification": "text-classification", "images": "text-to-image"}
 # These pages' examples run on servers of their own.
-ELSEWHERE = {"tutorial", "extending", "hooks", "media", *OTHER_TASKS}
+ELSEWHERE = {"embeddings", "tagging", "tutorial", "extending", "hooks", "media", *OTHER_TASKS}
 
 
 def curl_lines(text):

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ...storage.progress import abridge
+from ...weights.kind import HEAD_ADAPTER_TYPES
 
 _DECODER = re.compile(
     r"(model|(?:model\.)?(?:language|text)_model(?:\.model)?)\.(?:layers|embed_tokens|norm)\."
@@ -23,8 +24,8 @@ def apply_adapter(model: Any, folder: Path) -> list[str]:
 
     config, tensors = PeftConfig.from_pretrained(str(folder)), load_peft_weights(str(folder), "cpu")
     config.base_model_name_or_path = None
-    # Only a classifier's type changes which modules are wrapped.
-    config.task_type = config.task_type if config.task_type == "SEQ_CLS" else None
+    # Only the type of a task with a head changes which modules are wrapped.
+    config.task_type = config.task_type if config.task_type in HEAD_ADAPTER_TYPES else None
     trained = _decoder_in(key.removeprefix("base_model.model.") for key in tensors)
     own = _decoder_in(name for name, _ in model.named_parameters())
     host = _AsTrained(model, own, trained) if trained and own and trained != own else model

@@ -14,6 +14,11 @@ class Text:
     ids: list[int]
     type_ids: list[int] | None = None
     adapter: Adapter | None = None
+    # Shrinks a per-token output before it leaves the model's device.
+    pool: Callable[[Tensor], Tensor] | None = None
+
+    def output(self, rows: Tensor) -> Tensor:
+        return (self.pool(rows.float()) if self.pool else rows.float()).cpu()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -25,5 +30,5 @@ class Readout:
 
     # From the model's output to [texts, width], or with `per_token` to [texts, tokens, width].
     read: Callable[[Any], Tensor]
-    # Each text then gets [tokens, width]. An embedder pools that itself, unless it takes the first token.
+    # Each text then gets [tokens, width], or what its `pool` makes of that.
     per_token: bool = False

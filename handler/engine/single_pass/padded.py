@@ -38,7 +38,7 @@ class PaddedModel:
         if texts[0].type_ids:
             inputs["token_type_ids"] = padded([text.type_ids for text in texts], 0)
         with self.bank.route([(texts[0].adapter, len(texts))]):
-            rows = self.readout.read(self.model(**inputs)).float().cpu()
+            rows = self.readout.read(self.model(**inputs))
         if self.readout.per_token:
-            return [row[: len(text)] for row, text in zip(rows, texts, strict=True)]
-        return list(rows)
+            return [text.output(row[: len(text)]) for row, text in zip(rows, texts, strict=True)]
+        return list(rows.float().cpu())

@@ -66,7 +66,8 @@ class UnpaddedModel:
             with self._bank.route(zip(adapters, lengths, strict=True)):
                 output = self._trunk(**inputs, marula_batch=self._batch)
             if self._readout.per_token:
-                return list(self._readout.read(output)[0].float().cpu().split(lengths))
+                rows = self._readout.read(output)[0].split(lengths)
+                return [text.output(own) for text, own in zip(texts, rows, strict=True)]
             # A decoder refuses a batch if it has no pad token, though with one token a row any id will do.
             self._padded.config.pad_token_id = self._padded.pad_id or 0
             with self._bank.route(self._one_row_each):

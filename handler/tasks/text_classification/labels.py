@@ -10,6 +10,7 @@ from torch import Tensor
 from ...errors import ModelError
 from ...messages import Json
 from ...weights.configs import ADAPTER_CONFIG, CONFIG, read_config
+from ..single_pass import require_finite
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ class Labels:
         return Labels.of(id2label, problem_type)
 
     def result(self, logits: Tensor) -> Json:
-        logits = logits[: len(self.names)]
-        if not logits.isfinite().all():
-            raise ModelError("the model's logits are not finite; try another precision")
+        logits = require_finite(logits[: len(self.names)])
         if self.problem_type == "regression":
             scores = logits
         elif self.problem_type == "multi_label_classification" or len(self.names) == 1:

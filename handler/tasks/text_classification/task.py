@@ -1,166 +1,129 @@
 """The text-classification task: encoders and decoders, with a head from the base or from each adapter."""
 
-import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
-from torch import Tensor
+from pydantic import BeforeValidator, Field
 
-from ...adapters.bank import Adapter, AdapterBank
-from ...adapters.tensors import some
+from ...adapters.bank import Adapter
 from ...descriptions import TEXT_CLASSIFICATION
-from ...engine.single_pass.executor import SinglePassExecutor
 from ...engine.single_pass.inputs import Readout, Text
-from ...errors import BadRequest, MarulaError, ModelError
-from ...messages import Event, Json
-from ...models.loading import load_for
-from ...models.servable import check_adapter_task
+from ...errors import BadRequest
+from ...messages import Json
 from ...text.truncation import encode_truncated, enough_of
-from ...weights.configs import ADAPTER_CONFIG, read_config
-from ..adapter_files import adapter_tokenizer
-from ..base import Job, ModelSpec, Options, Task
-from ..loading import load_tokenizer
+from ..base import Options
+from ..single_pass import MAX_CHARACTERS, SinglePassTask, Variant, Work, refuse_far_too_long
 from .labels import Labels
+from .reranking import Reranking
+from .zero_shot import MAX_CANDIDATES, entailment_index, hypotheses, split_at_commas, zero_shot_result
 
-MAX_CHARACTERS = 1_000_000
-_MOST_COUNTED = 100_000
-# For a model that states no limit of its own.
-DEFAULT_CONTEXT = 8192
-_SAMPLES = (
-    ("Good", "No"),
-    ("A slow, dull and overlong film", "It was not short"),
-    ("See you at noon", "Why?"),
-)
+_Candidates = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1000)]],
+    Field(min_length=1, max_length=MAX_CANDIDATES),
+    BeforeValidator(split_at_commas),
+]
 
 
 class ClassificationOptions(Options):
     prompt: str = Field(max_length=MAX_CHARACTERS)
     text_pair: str | None = Field(None, max_length=MAX_CHARACTERS)
-    truncate: bool = False
+    truncate: bool | None = None
+    # With this, `prompt` is a document, and the result is its relevance.
+    query: str | None = Field(None, max_length=MAX_CHARACTERS)
+    candidate_labels: _Candidates | None = None
+    hypothesis_template: str | None = Field(None, max_length=1000)
+    multi_label: bool = False
 
 
 @dataclass(frozen=True)
-class _Variant:
-    """The base, or the base with one adapter."""
-
-    adapter: Adapter | None
-    tokenizer: Any
+class _Head:
     labels: Labels
+    reranking: Reranking
 
 
-class TextClassification(Task):
+class TextClassification(SinglePassTask[_Head]):
+    description = TEXT_CLASSIFICATION
+    readout = Readout(lambda output: output.logits)
     options = ClassificationOptions
-    prepare_threads = "many"
     warm_up_instance: ClassVar[Json] = {"prompt": "Hello", "truncate": True}
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
-        loaded = load_for(TEXT_CLASSIFICATION, spec)
-        model, self.lacking = loaded.model, loaded.lacking
-        if self.lacking and not (spec.adapters or spec.settings.adapter_root):
-            raise ModelError(
-                f"{spec.folder} has no trained classification head: it lacks {some(self.lacking)}. "
-                "Serve a fine-tuned model, or add an adapter that was saved with its head."
-            )
-        self.parameter_count = loaded.parameter_count
-        self.capacity = spec.settings.max_batch or (128 if spec.device.type == "cpu" else 512)
-        self.vocabulary = len(model.get_input_embeddings().weight)
-        self.takes_type_ids = "token_type_ids" in inspect.signature(model.forward).parameters
-        labels = Labels.of(model.config.id2label, model.config.problem_type)
-        self.base = _Variant(None, load_tokenizer(spec.folder, spec), labels)
-        self.context = _context_length(model, self.base.tokenizer, spec.settings.max_model_len)
-
-        self.bank = AdapterBank(model, loaded.merged)
-        samples = [self._encode(self.base, *each, True) for each in _SAMPLES]
-        logits = Readout(lambda output: output.logits)
-        self.executor = SinglePassExecutor[Job](model, self.bank, logits, samples, loaded.quantization)
-        self.variants: dict[str, _Variant] = {}
-        self.tokens_read = 0
+    def read_variant(self, folder: Path, adapter: Adapter | None, tokenizer: Any) -> Variant[_Head]:
+        if adapter is None:
+            labels = Labels.of(self.model.config.id2label, self.model.config.problem_type)
+            head = _Head(labels, Reranking().updated_by(folder))
+            return Variant(None, tokenizer, self.context_of(tokenizer), head)
+        labels = self.base.head.labels.for_adapter(folder, adapter.output_size)
+        head = _Head(labels, self.base.head.reranking.updated_by(folder))
+        return Variant(adapter, tokenizer, self.base.context, head)
 
     def describe(self) -> Json:
-        return {"context_length": self.context} | self.executor.describe()
+        usable = [*self.variants.values(), *([] if self.lacking else [self.base])]
+        labels = [each.head.labels for each in usable]
+        able = {
+            # Any adapter under the root may turn out to have one output.
+            "rerank": self.spec.settings.adapter_root or any(len(each.names) == 1 for each in labels),
+            "zero-shot": any(entailment_index(each) is not None for each in labels),
+        }
+        features = [name for name, is_able in able.items() if is_able]
+        return super().describe() | {"features": features, "labels": self.default_variant.head.labels.names}
 
-    def stats(self) -> dict[str, float]:
-        return self.executor.stats() | {"prompt_tokens_total": self.tokens_read}
+    def prepare(self, options: ClassificationOptions) -> Work:
+        variant, truncate = self.variant_for(options), self.truncates(options.truncate)
+        ways = ("text_pair", "query", "candidate_labels")
+        if len(given := [name for name in ways if getattr(options, name) is not None]) > 1:
+            raise BadRequest(f"give either this or {given[0]}", given[1])
+        if options.candidate_labels:
+            return self._zero_shot(variant, options, options.candidate_labels, truncate)
+        for name in ("hypothesis_template", "multi_label"):
+            if getattr(options, name):
+                raise BadRequest("it applies only with candidate_labels", name)
+        if options.query is not None:
+            return self._rerank(variant, options.query, options.prompt, truncate)
+        text = self.checked(variant, self.encode(variant, options.prompt, options.text_pair, truncate))
+        return Work([text], lambda outputs: variant.head.labels.result(outputs[0]))
 
-    def prepare(self, options: ClassificationOptions) -> tuple[Text, Labels]:
-        if options.adapter is None and self.lacking:
-            raise BadRequest("the base model has no trained head, so name an adapter", "adapter")
-        variant = self.variants[options.adapter] if options.adapter else self.base
-        text = self._encode(variant, options.prompt, options.text_pair, options.truncate)
-        if len(text) > self.context:
-            raise BadRequest(
-                f"it has {len(text)} tokens, and the model reads {self.context}; shorten it or set truncate",
-                "prompt",
+    def _rerank(self, variant: Variant[_Head], query: str, document: str, truncate: bool) -> Work:
+        reranking, count = variant.head.reranking, len(variant.head.labels.names)
+        if count != 1 or reranking.refusal:
+            reason = reranking.refusal or f"it has {count} outputs, and a reranker has one"
+            raise BadRequest(f"this model cannot rerank: {reason}", "query")
+        variant = replace(variant, context=min(variant.context, reranking.max_length or variant.context))
+        if not truncate:
+            refuse_far_too_long(variant, query, "query")
+            refuse_far_too_long(variant, document, "prompt")
+        text = self.encode(variant, reranking.prompt + query, document, truncate)
+        if not document and len(text) < variant.context - 1:
+            # transformers takes an empty second text for none, except in a batch, which CrossEncoder sends.
+            rows = variant.tokenizer([reranking.prompt + query], [""], verbose=False)
+            text = self.text_of(variant, rows["input_ids"][0], rows.get("token_type_ids", [None])[0])
+        return Work([self.checked(variant, text)], lambda outputs: reranking.result(outputs[0]))
+
+    def _zero_shot(
+        self, variant: Variant[_Head], options: ClassificationOptions, candidates: list[str], truncate: bool
+    ) -> Work:
+        tokenizer, labels = variant.tokenizer, variant.head.labels
+        sentences = hypotheses(labels, candidates, options.hypothesis_template)
+        if not truncate:
+            refuse_far_too_long(variant, options.prompt, "prompt")
+        premise = enough_of(tokenizer, options.prompt, variant.context) if truncate else options.prompt
+
+        def pair(hypothesis: str) -> Text:
+            if not truncate:
+                return self.encode(variant, premise, hypothesis, False)
+            encoded = encode_truncated(tokenizer, premise, hypothesis, variant.context, only_first=True)
+            return self.text_of(variant, encoded["input_ids"], encoded.get("token_type_ids"))
+
+        rows = tokenizer(sentences, verbose=False)["input_ids"]
+        for ids in rows:
+            self.check_tokens(variant, ids, "candidate_labels")
+        longest, hypothesis = max(zip(map(len, rows), sentences, strict=True))
+        if longest + tokenizer.num_special_tokens_to_add(pair=True) >= variant.context:
+            reason = (
+                f"one makes a hypothesis of {longest} tokens, and the model reads {variant.context} in all"
             )
-        if not text.ids:
-            raise BadRequest("it holds no tokens", "prompt")
-        if max(text.ids) >= (getattr(variant.adapter, "input_size", None) or self.vocabulary):
-            raise BadRequest("it holds a token that the tokenizer knows and the model does not", "prompt")
-        return text, variant.labels
-
-    def add(self, job: Job) -> None:
-        self.executor.add(job, job.work[0])
-
-    def remove(self, job: Job) -> None:
-        self.executor.remove(job)
-
-    def step(self) -> list[Event]:
-        return [self._event(job, logits) for job, logits in self.executor.step()]
-
-    def load_adapter(self, name: str, folder: Path) -> None:
-        check_adapter_task(read_config(folder / ADAPTER_CONFIG), folder, TEXT_CLASSIFICATION)
-        tokenizer = adapter_tokenizer(folder, self.base.tokenizer, self.spec)
-        adapter = self.bank.load(name, folder)
-        try:
-            if untrained := [tensor for tensor in self.lacking if tensor not in adapter.supplies]:
-                raise ModelError(
-                    f"neither the base nor the adapter in {folder} has {some(untrained)}, so the head would "
-                    "be random. Train with task_type SEQ_CLS, and with those modules in modules_to_save."
-                )
-            labels = self.base.labels.for_adapter(folder, adapter.output_size)
-            self.variants[name] = _Variant(adapter, tokenizer, labels)
-        except ModelError:
-            self.bank.unload(name)
-            raise
-
-    def unload_adapter(self, name: str) -> None:
-        self.bank.unload(name)
-        del self.variants[name]
-
-    def _encode(self, variant: _Variant, prompt: str, pair: str | None, truncate: bool) -> Text:
-        if truncate:
-            encoded = encode_truncated(variant.tokenizer, prompt, pair, self.context)
-        else:
-            # Counting all the tokens of such a text would take hundreds of megabytes.
-            for field, text in (("prompt", prompt), ("text_pair", pair or "")):
-                if len(text) > _MOST_COUNTED and enough_of(variant.tokenizer, text, self.context) != text:
-                    reason = f"it has far more tokens than the {self.context} that the model reads"
-                    raise BadRequest(f"{reason}; shorten it or set truncate", field)
-            encoded = variant.tokenizer(prompt, pair, verbose=False)
-        type_ids = encoded.get("token_type_ids") if self.takes_type_ids else None
-        return Text(encoded["input_ids"], type_ids, variant.adapter)
-
-    def _event(self, job: Job, logits: Tensor | MarulaError) -> Event:
-        text, labels = job.work
-        self.tokens_read += len(text)
-        job.prompt_tokens = len(text)
-        if isinstance(logits, MarulaError):
-            return job.event(error=logits)
-        try:
-            return job.event(result=labels.result(logits))
-        except ModelError as error:
-            return job.event(error=error)
-
-
-def _context_length(model: Any, tokenizer: Any, wanted: int | None) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if getattr(table, "padding_idx", None) is not None:
-        # RoBERTa's family counts positions from after the pad id.
-        positions -= getattr(table, "padding_idx", 0) + 1
-    # A tokenizer without a limit says 1e30, and XLNet's config says -1.
-    stated = [int(each) for each in (positions, tokenizer.model_max_length) if 0 < each < 1e9]
-    return min([*stated, wanted] if wanted else stated, default=DEFAULT_CONTEXT)
+            raise BadRequest(reason, "candidate_labels")
+        self.checked(variant, pair(hypothesis))
+        # Each pair is made when its turn comes, since all of them hold the whole text.
+        return Work(map(pair, sentences), partial(zero_shot_result, labels, candidates, options.multi_label))

@@ -1,0 +1,5 @@
+"""Text embeddings."""
+
+from .task import Embedding
+
+__all__ = ["Embedding"]

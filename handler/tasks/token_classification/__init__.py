@@ -1,0 +1,5 @@
+"""Taggers."""
+
+from .task import TokenClassification
+
+__all__ = ["TokenClassification"]
