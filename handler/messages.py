@@ -27,7 +27,7 @@ class LazyJson(ABC):
 def without_lazy(fields: Json) -> Json:
     """A delta or a result with plain lists in it."""
     return {
-        name: list(map(json.loads, value.pieces())) if isinstance(value, LazyJson) else value
+        name: json.loads(b"[%b]" % b",".join(value.pieces())) if isinstance(value, LazyJson) else value
         for name, value in fields.items()
     }
 

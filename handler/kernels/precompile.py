@@ -5,6 +5,7 @@ import torch
 
 from .cpu import operations, recurrent, sampling
 from .cpu.matrix import PanelMatrix
+from .cpu.unpadded_attention import unpadded_attention
 from .experts import PackedExperts
 from .formats import Weights
 from .gating import Gate
@@ -37,6 +38,7 @@ def precompile() -> None:
         operations.allocate(layer, 1)
         layer.block_table = zero
         operations.attention(x, layer, AttentionBatch(zero, zero + 1, zero, one_row[:, 1:], 1), None)
+    unpadded_attention(x[None], x[None], x[None], [1], 1.0, False)
     sampling.pick_tokens(x, np.zeros(1, ROW_OPTIONS))
     _precompile_recurrent()
 

@@ -44,7 +44,8 @@ def test_embeddings(tmp_path):
 
 
 def test_rerank(tmp_path):
-    ranked = CrossEncoder(str(classifier(tmp_path, labels=("relevant",))), device="cpu").rank("Fruit", TEXTS)
+    (classifier(tmp_path, labels=("relevant",)) / "chat_template.jinja").unlink()
+    ranked = CrossEncoder(str(tmp_path), device="cpu").rank("Fruit", TEXTS)
     wanted = [
         {"index": each["corpus_id"], "relevance_score": pytest.approx(each["score"], abs=1e-4)}
         for each in ranked

@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 ATTENTION = "marula_unpadded"
+# Marula's CPU kernel reads all of a head's keys for each few rows, so they must fit the cache.
+_SHORT_TEXT = 1024
 
 
 @dataclass
@@ -45,6 +47,12 @@ class UnpaddedBatch:
             "enable_gqa": query.shape[1] != key.shape[1],
             "is_causal": self.causal and not pooled,
         }
+        if self.text_by_text and not pooled and key.shape == value.shape and max(self.lengths) <= _SHORT_TEXT:
+            from ...kernels.cpu.unpadded_attention import unpadded_attention
+
+            scale = query.shape[3] ** -0.5 if scale is None else scale
+            output = unpadded_attention(query[0], key[0], value[0], self.lengths, scale, self.causal)
+            return output.to(query.dtype)[None]
         if self.text_by_text:
             queries = query.split(1) if pooled else query.split(self.lengths, 2)
             texts = zip(queries, key.split(self.lengths, 2), value.split(self.lengths, 2), strict=True)

@@ -28,6 +28,8 @@ CANDIDATES = [f"topic {number}" for number in range(11)]
 )
 def test_relevance_is_the_cross_encoders(config, tmp_path):
     folder = classifier(tmp_path / "model", labels=("relevant",), **config or {})
+    # With one, CrossEncoder would send the pair through it.
+    (folder / "chat_template.jinja").unlink()
     if config is None:
         options = {"prompts": {"find": "Find: "}, "default_prompt_name": "find", "max_length": 50}
         saving = CrossEncoder(str(folder), activation_fn=torch.nn.Tanh(), **options)
