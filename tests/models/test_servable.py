@@ -49,9 +49,9 @@ def float8(base, at):
     changed_copy(base, at, tensors=quantize)
 
 
-def tagger(base, at):
+def chooser(base, at):
     config = transformers.AutoConfig.from_pretrained(tiny_classifiers.classifier(at))
-    transformers.AutoModelForTokenClassification.from_config(config).save_pretrained(at)
+    transformers.AutoModelForMultipleChoice.from_config(config).save_pretrained(at)
 
 
 def decoder_tagger(base, at):
@@ -126,7 +126,7 @@ REFUSED = {
     "unread layer": (with_config(num_hidden_layers=1), None, "would leave unread"),
     "adapter of a wider base": (adapter_of_another(hidden_size=128), None, "the model need"),
     "adapter of a deeper base": (adapter_of_another(num_hidden_layers=3), None, "match nothing"),
-    "tagger": (tagger, None, "BertForTokenClassification.*trained for none of these$"),
+    "multiple choice": (chooser, None, "BertForMultipleChoice.*trained for none of these$"),
     "tagger as classifier": (decoder_tagger, CLASSIFY, "head was trained for another task"),
     "no head": (with_config(), CLASSIFY, "no trained classification head"),
     "another task": (with_config(), "seq2seq", "LlamaForCausalLM, which cannot do seq2seq"),
@@ -242,8 +242,8 @@ def test_transformers_tables_read_as_text_say_what_they_say_when_imported():
 
 def test_a_description_is_all_that_detection_needs(monkeypatch):
     for name, facts in {
-        "tags": {"architectures": "ForTokenClassification", "adapter_type": "TOKEN_CLS"},
-        "vectors": {"marker": "modules.json"},
+        "choices": {"architectures": "ForMultipleChoice", "adapter_type": "CHOICE"},
+        "vectors": {"marker": "vectors.json"},
     }.items():
         monkeypatch.setitem(BUILT_IN, name, TaskDescription(name, **facts))
     llama = {"architectures": ["LlamaForCausalLM"]}
@@ -252,9 +252,9 @@ def test_a_description_is_all_that_detection_needs(monkeypatch):
         "is_encoder_decoder": True,
         "num_mel_bins": 8,
     }
-    assert task_of("m", {"architectures": ["BertForTokenClassification"]}, {}) == "tags"
-    assert task_of("m", llama, {"task_type": "TOKEN_CLS", "modules_to_save": ["score"]}) == "tags"
-    assert task_of("m", llama, {}, ["modules.json"]) == "vectors"
+    assert task_of("m", {"architectures": ["BertForMultipleChoice"]}, {}) == "choices"
+    assert task_of("m", {"architectures": ["BertModel"]}, {"task_type": "CHOICE"}) == "choices"
+    assert task_of("m", llama, {}, ["vectors.json"]) == "vectors"
     assert task_of("m", whisper, {}) == "automatic-speech-recognition"
 
 

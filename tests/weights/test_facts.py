@@ -35,6 +35,9 @@ def inspected(capsys, model):
     [
         (LLAMA, {}, "text-generation"),
         (LLAMA, {"task_type": "SEQ_CLS"}, "text-classification"),
+        (BERT, {"task_type": "TOKEN_CLS", "modules_to_save": ["classifier"]}, "token-classification"),
+        (BERT, {"task_type": "QUESTION_ANS"}, "question-answering"),
+        (BERT, {"task_type": "FEATURE_EXTRACTION"}, "embedding"),
         (BERT, {"modules_to_save": ["classifier"]}, "text-classification"),
         (LLAMA, {"modules_to_save": ["lm_head"]}, "text-generation"),
         ({"architectures": ["GPT2Model"]}, {"task_type": "CAUSAL_LM"}, "text-generation"),
@@ -57,7 +60,6 @@ def test_the_task_comes_from_the_files(config, adapter, task):
     [
         ({}, {}, "config.json"),
         (BERT, {}, "BertForMaskedLM"),
-        (BERT, {"task_type": "TOKEN_CLS", "modules_to_save": ["classifier"]}, "TOKEN_CLS"),
         (
             {"architectures": ["SpeechT5ForTextToSpeech"], "is_encoder_decoder": True, "num_mel_bins": 80},
             {},
