@@ -56,7 +56,7 @@ def test_an_archive_that_pools_otherwise_fails(tmp_path, verify):  # noqa: F811
 
 def test_a_merged_export_answers_a_batch_job_as_the_adapter_does(trained, tmp_path):
     task, base, adapter = trained
-    assert marula("export", base, "--merge", adapter, "-o", tmp_path / "merged") == 0
+    assert marula("export", base, "--adapter", adapter, "--merge", "-o", tmp_path / "merged") == 0
     # What `bench` and `deploy` send.
     instances = [
         *next(Traffic(task.name, words=4).bodies())["instances"],
