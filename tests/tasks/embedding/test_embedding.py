@@ -80,7 +80,9 @@ def test_a_plain_decoder_and_what_the_library_saves_of_it_go_through_the_chat_te
 
 def test_t5_gives_its_encoders_vectors(tmp_path):
     shape = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
-    transformers.T5EncoderModel(transformers.T5Config(vocab_size=tiny.VOCABULARY, **shape)).save_pretrained(tmp_path)
+    transformers.T5EncoderModel(transformers.T5Config(vocab_size=tiny.VOCABULARY, **shape)).save_pretrained(
+        tmp_path
+    )
     tiny.tokenizer().save_pretrained(tmp_path)
     assert vectors(start(add_modules(tmp_path))) == expected(tmp_path)
 
