@@ -189,8 +189,7 @@ def _refusal(request: web.Request, cause: Exception) -> web.Response:
         headers["Retry-After"] = "1"
     elif error.status == 401:
         # For the playground, Basic makes a browser ask for the key and send it with the page's requests.
-        headers["WWW-Authenticate"] = (
-            'Basic realm="Marula", charset="UTF-8"' if request.path == "/" else "Bearer"
-        )
+        basic = playground.owns(request.path)
+        headers["WWW-Authenticate"] = 'Basic realm="Marula", charset="UTF-8"' if basic else "Bearer"
     body = write_body(format_of_route(request.path).error_body(error))
     return web.Response(status=error.status, body=body, content_type="application/json", headers=headers)

@@ -6,7 +6,8 @@ from pathlib import PurePath
 
 from aiohttp import web
 
-FILE_ROUTE = "/playground/{name}"
+_FOLDER = "/playground/"
+FILE_ROUTE = _FOLDER + "{name}"
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": (
@@ -17,6 +18,10 @@ _HEADERS = {
     # Another release may be next on this port, and its modules must not mix with these.
     "Cache-Control": "no-cache",
 }
+
+
+def owns(path: str) -> bool:
+    return path == "/" or path.startswith(_FOLDER)
 
 
 def routes(needs_key: bool) -> list[web.RouteDef]:

@@ -14,22 +14,29 @@ function showStatus(error) {
 }
 
 function showModel(served) {
-  $("model").textContent = served.model;
+  $("model").textContent = $("model").title = served.model;
   $("facts").replaceChildren();
   for (const fact of [served.task, served.quantization ?? served.precision, served.device]) add($("facts"), "span", "", fact);
 }
 
 // Calls `follow` with what /info says, at first and whenever that changes. Returns a function that looks at once.
 export function watch(follow) {
-  let known;
+  let known, stale = true;
+
+  function fail(error) {
+    // Asking again does not bring a key.
+    stale = error.status !== 401;
+    showStatus(error);
+  }
 
   async function refresh() {
     let served;
     try {
       served = Object.assign(...await Promise.all([json("info"), json("playground/access.json")]));
     } catch (error) {
-      return showStatus(error);
+      return fail(error);
     }
+    stale = false;
     showStatus(null);
     if (known === JSON.stringify(served)) return;
     known = JSON.stringify(served);
@@ -39,7 +46,7 @@ export function watch(follow) {
 
   // A live server is only asked for its health, which stays out of its log and its metrics.
   async function poll() {
-    if (!document.hidden) await fetchOk("health").then(() => $("status").hidden || refresh(), showStatus);
+    if (!document.hidden) await fetchOk("health").then(() => stale && refresh(), fail);
     setTimeout(poll, POLL_MILLISECONDS);
   }
 

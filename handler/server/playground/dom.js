@@ -8,7 +8,7 @@ export function add(parent, tag, className = "", text = "", properties = {}) {
 }
 
 export function addMedia(parent, {name, url}) {
-  if (url.startsWith("data:image/")) return add(parent, "img", "", "", {src: url, alt: name});
+  if (!/^data:(audio|video)/.test(url)) return add(parent, "img", "", "", {src: url, alt: name});
   add(parent, "span", "note", name);
   return add(parent, "audio", "", "", {src: url, controls: true});
 }

@@ -28,11 +28,13 @@ export function explain({status, message, field}, hasHistory = false) {
 
   const place = field ? message.indexOf(`${field}: `) : -1;
   const reason = (place < 0 ? message.replace(/^instances\[\d+\]: /, "") : message.slice(place + field.length + 2))
-    .replace("set truncate", `tick “${labelOf("truncate")}”`);
+    .replace("set truncate", `tick “${labelOf("truncate")}”`)
+    .replace(/^they hold/, "it holds");
   const context = reason.match(/the context (?:is|of) (\d+)/)?.[1];
-  if (context && hasHistory) {
+  if (hasHistory && (context || status === 413 || reason.includes("images, and the limit"))) {
+    const limit = context ? `the model's ${context} tokens` : "what the server takes at once";
     const shorter = field === "max_tokens" ? `lower “${labelOf(field)}”` : "send a shorter message";
-    return `The chat is full. Its history is sent with each message, and together they are over the model's ${context} tokens. `
+    return `The chat is full. Its history is sent with each message, and together they are over ${limit}. `
       + `Press Clear to start anew, or ${shorter}.`;
   }
   const subject = field && subjectOf(field);

@@ -94,4 +94,4 @@ export function read() {
 
 $("settings").onsubmit = event => event.preventDefault();
 $("settings").oninput = event => event.target.setCustomValidity("");
-$("example-tool").onclick = () => Object.assign(named("tools"), {value: JSON.stringify([EXAMPLE_TOOL], null, 1), rows: 8});
+$("example-tool").onclick = () => Object.assign(named("tools"), {value: JSON.stringify([EXAMPLE_TOOL]), rows: 7});
