@@ -29,6 +29,7 @@ export function explain({status, message, field}, hasHistory = false) {
   const place = field ? message.indexOf(`${field}: `) : -1;
   const reason = (place < 0 ? message.replace(/^instances\[\d+\]: /, "") : message.slice(place + field.length + 2))
     .replace("set truncate", `tick “${labelOf("truncate")}”`)
+    .replace(/(?<= )[a-z]+_[a-z]+\b/g, name => (labelOf(name) ? `“${labelOf(name)}”` : name))
     .replace(/^they hold/, "it holds");
   const context = reason.match(/the context (?:is|of) (\d+)/)?.[1];
   if (hasHistory && (context || status === 413 || reason.includes("images, and the limit"))) {
