@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests import tiny, tiny_chat, tiny_classifiers, tiny_diffusion, tiny_media, tiny_multimodal, tiny_seq2seq
+from tests import (
+    tiny,
+    tiny_chat,
+    tiny_classifiers,
+    tiny_diffusion,
+    tiny_encoders,
+    tiny_media,
+    tiny_multimodal,
+    tiny_seq2seq,
+)
 from tests.protocols.playground import (
     answer_with,
     as_shown,
@@ -244,8 +253,15 @@ def test_the_page_works_behind_a_path_prefix(visit, text_server):
     page = visit(text_server, lambda page: page.route("**/*", proxy), "/team/model/")
     assert "2 tokens" in send(page, "Hello", max_tokens=2, temperature=0).locator("footer").text_content()
     assert f"{text_server.url}/team/model/predict" in page.locator("#curl").text_content()
-    assert page.locator("body").evaluate("body => getComputedStyle(body).display") == "grid"
+    expect(page.locator("body")).to_have_css("display", "grid")
     page.unroute_all(behavior="ignoreErrors")
+
+
+def test_the_key_may_be_given_in_the_address(browser, text_server):
+    with browser.new_page() as page:
+        page.goto(text_server.url.replace("//", "//any:sesame@"))
+        expect(page.locator("#send")).to_be_enabled()
+        expect(page.locator("body")).to_have_css("display", "grid")
 
 
 def test_the_files_are_guarded_as_the_page_is(text_server):
@@ -378,3 +394,51 @@ def test_a_hooks_own_shape_shows_as_json(visit, text_server, prediction):
     page = visit(text_server)
     page.route("**/predict", lambda route: route.fulfill(json={"predictions": [prediction]}))
     assert json.loads(send(page, "Hello").locator(".text").text_content()) == prediction
+
+
+def test_entities_are_marked_in_the_text(host, tmp_path):
+    page, runtime = host(tiny_encoders.tagger(tmp_path))
+    # The first takes two of JavaScript's string indexes, and one of the server's.
+    text = "\U0001f333 The <b>fruit</b> is ripe in the summer"
+    card, (expected,) = send(page, text), runtime.predict([{"prompt": text}])
+    marks = card.locator("mark").evaluate_all(
+        "marks => marks.map(mark => [mark.textContent, mark.dataset.label])"
+    )
+    assert marks == [[each["text"], each["label"]] for each in expected["entities"]] != []
+    assert card.locator(".marked").text_content() == text
+
+
+def test_an_answer_is_marked_in_its_passage(host, tmp_path):
+    page, runtime = host(tiny_encoders.reader(tmp_path))
+    passage = "\U0001f333 The fruit is ripe in the summer"
+    card = send(page, "When?", context=passage)
+    (expected,) = runtime.predict([{"question": "When?", "context": passage}])
+    assert card.locator(".found, mark").all_text_contents() == [expected["answer"]] * 2
+    assert card.locator(".marked").text_content() == passage
+
+
+def test_embeddings_are_compared_with_the_first(host, tmp_path):
+    page, runtime = host(tiny_encoders.embedder(tmp_path))
+    texts = ["The fruit is ripe", "See you at noon", "The fruit is sour"]
+    card = send(page, "\n\n".join(texts))
+    first, *others = (each["embedding"] for each in runtime.predict([{"prompt": text} for text in texts]))
+    assert shown_scores(card) == as_shown(dict(zip(texts[1:], np.dot(others, first), strict=True)))
+    assert f"{len(first)} dimensions" in card.locator("footer").text_content()
+
+
+def test_documents_are_ranked(host, tmp_path):
+    page, runtime = host(tiny_classifiers.classifier(tmp_path, labels=("relevant",)))
+    documents = ["See you at noon", "<b>Ripe</b>", "The fruit is sour"]
+    card = send(page, "Which fruit?", documents="\n".join(documents))
+    results = runtime.predict([{"query": "Which fruit?", "prompt": each} for each in documents])
+    scores = {each: result["relevance_score"] for each, result in zip(documents, results, strict=True)}
+    assert shown_scores(card) == as_shown(scores)
+
+
+def test_an_entailment_model_takes_the_users_labels(host, tmp_path):
+    page, runtime = host(tiny_classifiers.classifier(tmp_path, labels=("contradiction", "entailment")))
+    page.check("[name=multi_label]")
+    assert send(page, "Ripe").get_by_role("alert").text_content().endswith("only with “Labels”.")
+    card = send(page, "The fruit is ripe", candidate_labels="food, travel,")
+    instance = {"prompt": "The fruit is ripe", "candidate_labels": ["food", "travel"], "multi_label": True}
+    assert shown_scores(card) == as_shown(runtime.predict([instance])[0]["scores"])
