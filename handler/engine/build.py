@@ -20,6 +20,7 @@ from ..models.parts.rope import LengthScaling
 from ..settings import Settings
 from .cuda_graphs import CudaGraphs, GraphShape, padding_step
 from .generate_engine import GenerateEngine, leave_sampling_to_marula
+from .image_encoder import CACHE_BYTES
 from .paged_engine import PagedEngine
 from .runner import ModelRunner
 from .sampling import Draw, SamplingParams, sample, warm_up
@@ -73,7 +74,7 @@ def build_engine(
         interleaves = first_working([trial.check_interleaving], [])
         return GenerateEngine(model, bank, context, bool(batches), bool(interleaves), reasons[-1])
 
-    workspace = _peak_step_bytes(paged, sequences)
+    workspace = _peak_step_bytes(paged, sequences) + _tower_bytes(paged, context)
     sizes = choose_sizes(
         paged, context, sequences, settings.kv_cache_size, settings.speculation and not is_seq2seq, workspace
     )
@@ -141,6 +142,12 @@ def _peak_step_bytes(model: PagedModel, sequences: int) -> int:
     )
     # The graphs' pool holds a step's worth of its own.
     return 2 * peak
+
+
+def _tower_bytes(model: PagedModel, context: int) -> int:
+    """What a GPU needs for the vision tower's work, and for the encoder cache."""
+    on_gpu = model.devices[0].type == "cuda"
+    return model.vision.workspace_bytes(context) + CACHE_BYTES if model.vision and on_gpu else 0
 
 
 def _capture_graphs(runner: ModelRunner, sizes: Sizes, settings: Settings, trial: Trial) -> CudaGraphs:

@@ -43,6 +43,9 @@ class PagedEngine:
             sizes.cache.max_chunk,
             runner.images.is_ready if runner.images else None,
         )
+        # A GPU works on by itself, so a slice of Python's time would not bound its work.
+        if runner.images and runner.device.type == "cpu":
+            runner.images.slice_tiles_over(sizes.max_batched_tokens)
         self._rope_scaling = LengthScaling.of(runner.model.model.config.get_text_config())
         self._launched: _Launched | None = None
         self._failed: list[Sequence] = []
@@ -76,6 +79,8 @@ class PagedEngine:
 
     def remove(self, sequence: Sequence) -> None:
         self._drafters.pop(sequence, None)
+        if self.runner.images:
+            self.runner.images.remove(sequence)
         beams = self._beams.pop(sequence.beam_search, []) if sequence.beam_search else [sequence]
         for beam in beams:
             self._scheduler.remove(beam)
@@ -120,8 +125,7 @@ class PagedEngine:
     def _launch(self) -> _Launched | None:
         chunks = self._scheduler.schedule()
         if self.runner.images:
-            self.runner.images.encode(chunks)
-            self._failed += [chunk.sequence for chunk in chunks if chunk.sequence.failure]
+            self._failed += self.runner.images.encode(chunks)
             chunks = [chunk for chunk in chunks if not chunk.sequence.failure]
             for sequence in self._failed:
                 self.remove(sequence)

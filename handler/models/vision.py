@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,8 @@ TileInputs = dict[str, Tensor]
 _GEMMA4_IMAGE_TOKENS = 1120
 # Pixel values in one call of the tower. A CPU gains nothing from larger batches, which outgrow its caches.
 _BATCH_VALUES = {"cpu": 2**19, "cuda": 2**24, "mps": 2**22}
+# The most that Qwen's published processors give an image, which is more than any other family's.
+_LARGEST_IMAGE_TOKENS = 16384
 
 
 def takes_images(model: Any) -> bool:
@@ -61,10 +63,37 @@ class VisionTower:
         )
         return list(positions[:, 0].tolist())
 
-    def encode(self, tiles: list[TileInputs], adapter: Adapter | None) -> list[Tensor]:
+    def parts(self) -> list[nn.Module]:
+        """The tower and its projector."""
+        return [each for each in self._model.base_model.children() if each is not self._language_model]
+
+    def workspace_bytes(self, context_length: int) -> int:
+        """An estimate of the most memory that `encode` takes: a layer's activations in its largest call."""
+        config = self._model.config
+        vision = config.vision_config
+        # Qwen2-VL has its own names for these.
+        width = getattr(vision, "embed_dim", vision.hidden_size)
+        inner = getattr(vision, "intermediate_size", 4 * width)
+        patches = _BATCH_VALUES[self._model.device.type] // (3 * vision.patch_size**2)
+        mask = 0
+        if self.model_type.startswith("qwen"):
+            tokens = min(context_length, _LARGEST_IMAGE_TOKENS)
+            patches = max(patches, tokens * vision.spatial_merge_size**2)
+        elif self.model_type == "mistral3":
+            patches = (vision.image_size // vision.patch_size) ** 2
+            mask = 2 * patches**2
+        # RoPE and the norms work on float32 copies, and a gated MLP holds three of its wide tensors.
+        return int(patches * 8 * width * 4 + (patches * 3 * inner + mask) * self._dtype.itemsize)
+
+    def adapted(self, adapter: Adapter | None) -> AbstractContextManager[None]:
+        """The context in which `encode` uses this adapter."""
+        return self._bank.route([(adapter, 1)])
+
+    @torch.inference_mode()
+    def encode(self, tiles: list[TileInputs]) -> list[Tensor]:
         """Each tile's [level, token, width]. Level 0 is its embeddings, and the rest are DeepStack's."""
         features: dict[int, Tensor] = {}
-        with self._bank.route([(adapter, 1)]), self._quicker():
+        with self._quicker():
             for batch in self._batches(tiles):
                 inputs = {name: self._joined([tiles[index][name] for index in batch]) for name in tiles[0]}
                 output = self._model.base_model.get_image_features(**inputs, return_dict=True)

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import shutil
+import threading
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, ProcessorMixin
 from transformers.image_utils import load_image
 
-from marula.engine import image_encoder, sizing
+from marula.engine import image_encoder, sizing, time_slices
 from marula.errors import BadRequest, Overloaded
 from marula.messages import Request, without_lazy
 from marula.models.check import Unsupported
@@ -96,6 +97,7 @@ class Reference:
 def test_a_mixed_batch_in_chunks_and_from_the_cache_is_as_transformers(model_type, folder_of, monkeypatch):
     monkeypatch.setattr(sizing, "step_limits", lambda device: (24, 50))
     runtime, reference = runtime_for(folder_of(model_type)), Reference(folder_of(model_type))
+    assert runtime.task.engine.runner.model.vision.workspace_bytes(512) > 0
     assert path_of(runtime) == "paged" and runtime.describe()["image_input"]
     results = ask(runtime, CHATS)
     reference.check(CHATS, results)
@@ -180,6 +182,41 @@ def test_a_step_encodes_only_the_images_that_it_reaches(folder_of, monkeypatch):
     assert counts[-1] == 10 and torch.tensor(counts).diff().max() <= 2
 
 
+@pytest.mark.parametrize("model_type", ["mistral3", "qwen3_vl"])
+def test_others_are_answered_while_a_large_image_is_encoded(model_type, folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "step_limits", lambda device: (24, 50))
+    monkeypatch.setattr(time_slices, "SLICE_SECONDS", 0)
+    base = folder_of(model_type)
+    adapter = tiny.lora(base, tmp_path / "all", auto_class=AutoModelForImageTextToText)
+    runtime, results = runtime_for(base, adapters={"all": str(adapter)}), {}
+    text = {"messages": CHATS[0], "adapter": "base"} | OPTIONS | {"max_tokens": 1}
+    runtime.submit(Request("both", [text, {"messages": CHATS[1], "adapter": "all"} | OPTIONS], False))
+    while runtime.busy:
+        for event in runtime.step():
+            results[event.index] = without_lazy(event.result)
+            assert encoded(runtime) == event.index
+    Reference(base).check(CHATS[:1], [results[0]])
+    Reference(base, adapter).check(CHATS[1:2], [results[1]])
+
+    runtime.submit(Request("dropped", [{"messages": CHATS[2]} | OPTIONS], False))
+    others = set(threading.enumerate())
+    runtime.step()
+    [paused] = [each for each in set(threading.enumerate()) - others if each.name == "marula-sliced-call"]
+    runtime.abort("dropped")
+    paused.join(30)
+    assert not paused.is_alive() and encoded(runtime) == 1
+
+
+def test_a_real_towers_workspace_is_estimated(qwen, monkeypatch):
+    tower = qwen.task.engine.runner.model.vision
+    real = {"hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
+    for name, value in real.items():
+        monkeypatch.setattr(tower._model.config.vision_config, name, value)
+    # At 16,384 tokens, the MLP's input and output of its activation alone take this much.
+    least = 2 * 65536 * 4304 * 4
+    assert least < tower.workspace_bytes(2**18) == 8 * tower.workspace_bytes(2048) < 3 * least
+
+
 def test_open_requests_hold_bounded_memory(qwen, monkeypatch):
     store = qwen.task._promptings[None].images.store
     monkeypatch.setattr(image_store, "PIXEL_BYTES", 120_000)
@@ -194,7 +231,9 @@ def test_open_requests_hold_bounded_memory(qwen, monkeypatch):
     assert store.pixels.used == store.files.used == 0
 
 
-def test_a_tower_that_fails_spares_the_other_requests(folder_of, tmp_path):
+@pytest.mark.parametrize("step_tokens", [8, 128])
+def test_a_tower_that_fails_spares_the_other_requests(step_tokens, folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "step_limits", lambda device: (step_tokens, 512))
     folder = shutil.copytree(folder_of("llava"), tmp_path / "unfit")
     config = json.loads((folder / "processor_config.json").read_text())
     (folder / "processor_config.json").write_text(json.dumps(config | {"patch_size": 8}))
@@ -247,12 +286,16 @@ def test_the_generate_path_refuses_an_image(folder_of, monkeypatch):
 @pytest.mark.hub
 def test_smolvlm_is_as_transformers(tmp_path):
     source = Fetcher().model("HuggingFaceTB/SmolVLM-256M-Instruct")
+    # One tile of half the side for an image, where the model's own 17 would take a CPU minutes.
+    changes = {
+        "preprocessor_config.json": {key: {"longest_edge": 256} for key in ("size", "max_image_size")},
+        "processor_config.json": {"image_seq_len": 16},
+    }
     for path in source.iterdir():
-        if path.name != "preprocessor_config.json":
+        if path.name in changes:
+            (tmp_path / path.name).write_text(json.dumps(json.loads(path.read_text()) | changes[path.name]))
+        else:
             (tmp_path / path.name).symlink_to(path)
-    # One tile for an image, where the model's own 17 would take a CPU minutes.
-    config = json.loads((source / "preprocessor_config.json").read_text()) | {"size": {"longest_edge": 512}}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
     Image.new("RGB", (64, 48), "red").save(file := io.BytesIO(), "PNG")
     red = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     chats = [CHATS[0], chat(red, "What colour is this?"), chat(red, CAT, "Which is brighter?")]
