@@ -34,8 +34,8 @@ SAMPLE_TOOLS = [
 _SHORT_ID = 9
 
 
-def _sample_calls(count: int, id_length: int = _SHORT_ID, arguments: Any = SAMPLE_ARGUMENTS) -> list[Json]:
-    function = {"name": "sample_tool", "arguments": arguments}
+def _sample_calls(count: int, id_length: int = _SHORT_ID) -> list[Json]:
+    function = {"name": "sample_tool", "arguments": SAMPLE_ARGUMENTS}
     calls = [{"id": str(n) * id_length, "type": "function", "function": function} for n in range(count)]
     return [*_ASKED, {"role": "assistant", "content": "", "tool_calls": calls}]
 
@@ -127,6 +127,13 @@ class ChatTemplate:
         before = _sample_calls(1) if self.calls_a_turn else [*_ASKED, {"role": "assistant", "content": "?"}]
         return _SAMPLE in self._tried(list(map(self._with_content, [*before, result])), SAMPLE_TOOLS)
 
+    @cached_property
+    def _takes_text_beside_reasoning(self) -> bool:
+        """In a turn with calls. gpt-oss's template shows either as reasoning, and refuses both at once."""
+        *asked, turn = _sample_calls(1)
+        both = turn | {"content": _SAMPLE, "reasoning_content": _SAMPLE}
+        return bool(self._tried(list(map(self._with_content, [*asked, both])), SAMPLE_TOOLS))
+
     def _with_calls(self, messages: list[Json]) -> list[Json]:
         """Calls and their results in a form that the template shows, if need be as plain text."""
         if not any(turn["role"] == "tool" or turn.get("tool_calls") for turn in messages):
@@ -136,11 +143,13 @@ class ChatTemplate:
         for turn in map(dict, messages):
             if calls := turn.pop("tool_calls", None):
                 names |= {call["id"]: call["function"]["name"] for call in calls if "id" in call}
+                said = turn.get("content") or []
+                said = _parts(said) if isinstance(said, str) else said
                 if self.calls_a_turn:
                     turn["tool_calls"] = [call | self._id(call, "id") for call in calls]
+                    if said and turn.get("reasoning_content") and not self._takes_text_beside_reasoning:
+                        turn["content"] = [*_parts(turn.pop("reasoning_content")), *said]
                 else:
-                    said = turn.get("content") or []
-                    said = _parts(said) if isinstance(said, str) else said
                     turn["content"] = [*said, *(part for call in calls for part in _call_as_text(call))]
             elif turn["role"] == "tool":
                 if name := names.get(turn.get("tool_call_id", "")):

@@ -36,6 +36,16 @@ def test_calls_and_results_reach_the_prompt(name):
     assert sorted(order, key=text.index) == order
 
 
+def test_text_beside_reasoning_and_calls_reaches_a_template_that_takes_only_one():
+    refuses = (
+        "{% for m in messages if m.tool_calls and m.content and m.thinking %}"
+        "{{ raise_exception('not both') }}{% endfor %}"
+    )
+    turn = HISTORY[1] | {"content": "I will look.", "reasoning_content": "Two cities."}
+    text = rendered(refuses + TEMPLATES["Hermes"], [QUESTION, turn, *HISTORY[2:]])
+    assert text.index("Two cities.") < text.index("I will look.") < text.index("Harare")
+
+
 def test_calls_that_share_an_id_are_all_shown():
     turn = HISTORY[1] | {"tool_calls": [call | {"id": "same"} for call in CALLS]}
     text = rendered(TEMPLATES["Llama 3"], [QUESTION, turn, *HISTORY[2:]])
