@@ -53,6 +53,8 @@ class AnswerGrammar:
 
     def calls(self, syntax: CallSyntax, parameters: Mapping[str, Json], many: bool, after_text: bool) -> str:
         """One call, or `many`, of the functions that have these parameters."""
+        if after_text and syntax.header_pattern:
+            return self._call_within_text(syntax, parameters)
         forms = [
             f"{self._literal(syntax.opening, name)} {self._arguments(syntax, schema)}"
             for name, schema in parameters.items()
@@ -65,6 +67,15 @@ class AnswerGrammar:
             return f'{first} {_GAP} "[" {call} {more} "]"'
         more = f"({_GAP} {trigger} {_GAP} {call})*" if many else ""
         return f"{first} {_GAP} {call} {more}"
+
+    def _call_within_text(self, syntax: CallSyntax, parameters: Mapping[str, Json]) -> str:
+        """Only a whole header with a function's name begins it, so that other JSON stays text."""
+        forms = []
+        for name, schema in parameters.items():
+            header = syntax.header_pattern.replace(NAME, name.replace(".", r"\."))
+            text = self._rule(f"/(?s:.*){header}/", lazy=True)
+            forms.append(f"{text} {_GAP} {self._arguments(syntax, schema)}")
+        return f"({' | '.join(forms)}) {self._literal(syntax.closing)}"
 
     def _rule(self, body: str, lazy: bool = False) -> str:
         rule = f"[lazy]: {body}" if lazy else f": {body}"

@@ -44,6 +44,8 @@ class CallSyntax:
     closing: str
     # The calls of a turn share one trigger, and form a JSON array.
     listed: bool = False
+    # Where ordinary text may hold `trigger`: the pattern of all that comes before a call's arguments.
+    header_pattern: str = ""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ _LISTED = {
     "transform_each": True,
 }
 _DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE} ?"
+_LLAMA_HEADER = rf'\{{\s*(?:"type":\s*"function",\s*)?"name":\s*"{NAME}",\s*"parameters":'
 _JSON_OPENING = f'{{"name": "{NAME}", "arguments": '
 
 
@@ -185,13 +188,12 @@ TOOL_FORMATS = (
     ToolFormat(
         "Llama 3",
         {
-            "open_pattern": r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?'
-            r'"name":\s*"(?P<name>[\w.-]+)",\s*"parameters":',
+            "open_pattern": r"(?:<\|python_tag\|>)?" + _LLAMA_HEADER.replace(NAME, r"(?P<name>[\w.-]+)"),
             "close_pattern": r"\}\s*\Z",
             "content": "json",
         }
         | _NAMED,
-        CallSyntax('{"name":', f'"{NAME}", "parameters": ', "json", "}"),
+        CallSyntax('{"name":', f'"{NAME}", "parameters": ', "json", "}", header_pattern=_LLAMA_HEADER),
         ("<|eom_id|>",),
     ),
     ToolFormat(

@@ -85,7 +85,9 @@ def _pattern(field: Json, side: str) -> str:
 
 
 def _call(function: Json, types: Json) -> Json:
-    arguments = function.get("arguments", function.get("parameters", {}))
+    # Under any other key, the arguments would be lost.
+    missing: Json | None = None if function.keys() - {"name", "type", "id"} else {}
+    arguments = function.get("arguments", function.get("parameters", missing))
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):

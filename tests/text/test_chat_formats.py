@@ -119,6 +119,8 @@ def test_harmony_is_read_as_the_model_writes_it():
         ("Hermes", '<tool_call>\n{"name": "unknown", "arguments": {}}\n</tool_call>'),
         ("Hermes", '<tool_call>\n{"name": "pick", "arguments": {"count": NaN}}\n</tool_call>'),
         ("Hermes", '<tool_call>\n{"name": "pick", "arguments": [1]}\n</tool_call>'),
+        ("Hermes", '<tool_call>\n{"name": "pick", "args": {"count": 3}}\n</tool_call>'),
+        ("Hermes", '<tool_call>\n{"name": "pick", "count": 3}\n</tool_call>'),
         ("Hermes", '<tool_call>\n{"name": "pick", "argu'),
         ("Qwen XML", "<tool_call>\n<function=pick>\ncount is 3\n</function>\n</tool_call>"),
         ("Qwen XML", "<tool_call>\n<function=pick>\n<parameter=count>\n3\n</parameter>"),
@@ -199,6 +201,16 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(markers):
     _, text, calls = sampled(prompting, 0, 'Well: <tool_call>\n{"name": "pick"', parallel_tool_calls=False)
     assert text == "Well:"
     jsonschema.validate(calls[0][1], PARAMETERS)
+
+
+def test_llamas_bare_json_is_held_to_a_strict_schema_only_where_it_is_a_call():
+    prompting = prompting_of("Llama 3")
+    for start in ('{"name": "pick"', '{"type": "function", "name": "pick"', '{\n  "name": "pick"'):
+        _, text, [(called, arguments)] = sampled(prompting, 0, start + ', "parameters":')
+        assert (text, called) == ("", "pick")
+        jsonschema.validate(arguments, PARAMETERS)
+    person = 'Here: {"name": "Tendai", "age": 3}'
+    assert sampled(prompting, 0, person + "<|eot_id|>") == ("", person, [])
 
 
 def test_only_a_strict_tool_is_refused_for_its_schema():
