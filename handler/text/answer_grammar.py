@@ -20,6 +20,8 @@ _TEXT = "/(?s:.+)/?"
 _GEMMA_QUOTE = '<|"|>'
 # Past these, arguments are written as plain JSON, which Gemma's parser also reads.
 _GEMMA_DEPTH, _GEMMA_PROPERTIES = 4, 32
+# llguidance's lexer gives up at about 200 of them. Past this, the format's trigger begins a call.
+_MOST_HEADERS = 64
 MAX_GRAMMAR_BYTES = 2**20
 _STRING = {"type", "minLength", "maxLength", "pattern"}
 
@@ -53,7 +55,7 @@ class AnswerGrammar:
 
     def calls(self, syntax: CallSyntax, parameters: Mapping[str, Json], many: bool, after_text: bool) -> str:
         """One call, or `many`, of the functions that have these parameters."""
-        if after_text and syntax.header_pattern:
+        if after_text and syntax.header_pattern and len(parameters) <= _MOST_HEADERS:
             return self._call_within_text(syntax, parameters)
         forms = [
             f"{self._literal(syntax.opening, name)} {self._arguments(syntax, schema)}"
