@@ -1,11 +1,14 @@
 """Each private part of transformers and accelerate still means what Marula takes it to mean."""
 
 import copy
+import re
+from pathlib import Path
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+import marula
 from marula import transformers_internals as internals
 from tests import tiny
 
@@ -41,3 +44,10 @@ def test_a_copy_gets_a_device_hook_of_its_own():
     setattr(twin, internals.forward_name(twin), lambda x: x[:1])
     outputs = [each(torch.ones(2)) for each in (original, twin)]
     assert [(len(each), each.is_meta) for each in outputs] == [(2, True), (1, True)]
+
+
+def test_no_other_module_uses_them():
+    private = r'[."]_(attn_impl|can_set_attn|keys_to_ignore|weight_conv|keep_in_fp32|hf_hook|old_forward)'
+    sources = Path(marula.__file__).parent.rglob("*.py")
+    users = [path.name for path in sources if re.search(private, path.read_text())]
+    assert users == ["transformers_internals.py"]

@@ -36,6 +36,7 @@ from ..tasks.adapter_files import (
 from ..tasks.base import ModelSpec
 from ..tasks.loading import load_tokenizer
 from ..tasks.text_classification.labels import Labels
+from ..transformers_internals import modules_kept_in_float32
 from ..upkeep.checkpoints import TRAINER_STATE
 from ..weights.checks import check_complete
 from ..weights.configs import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, read_config
@@ -261,9 +262,7 @@ def _working_dtype(stored: torch.dtype, wanted: torch.dtype, device: torch.devic
 
 def _cast(model: Any, dtype: torch.dtype) -> None:
     """Cast as `from_pretrained` would: buffers, and the modules that need float32, are left alone."""
-    kept = {*(model._keep_in_fp32_modules_strict or ())}
-    if dtype == torch.float16:
-        kept |= {*(model._keep_in_fp32_modules or ())}
+    kept = modules_kept_in_float32(model, dtype)
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and not any(f".{each}." in f".{name}." for each in kept):
             parameter.data = parameter.data.to(dtype)

@@ -151,7 +151,7 @@ class Models(OpenAiCodec):
         return {"object": "list", "data": [{"id": name} | facts for name in self._names]}
 
 
-class Model(Models):
+class OneModel(Models):
     def __init__(self, body: Json, call: Call) -> None:
         super().__init__(body, call)
         name = call.route.removeprefix(MODEL_ROUTE)

@@ -6,7 +6,7 @@ from ..messages import Json
 from .base import Call, Codec, Info
 from .garden import Garden
 from .openai_audio import Transcriptions
-from .openai_base import MODEL_ROUTE, Model, Models
+from .openai_base import MODEL_ROUTE, Models, OneModel
 from .openai_images import Images
 from .openai_instances import ChatInstances, MarkedChat
 from .openai_responses import Responses
@@ -61,7 +61,7 @@ PREDICT_FORMATS: list[type[Codec]] = [
 
 def _fixed(route: str) -> Route | None:
     if route.startswith(MODEL_ROUTE) and not route.endswith(":predict"):
-        return Route("GET", Model)
+        return Route("GET", OneModel)
     return ROUTES.get(route)
 
 

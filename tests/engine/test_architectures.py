@@ -42,6 +42,9 @@ FAMILIES = {
         "recurrent_gemma",
         {"num_hidden_layers": 3, "tie_word_embeddings": False},
     ),
+    # Its window is only in its mask, and is longer than the start-up check.
+    "phimoe": ("generate", "phimoe", {"num_local_experts": 4, "sliding_window": 48}),
+    "olmoe": ("paged", "olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
     "qwen4": ("generate", "qwen4_text", QWEN4),
     "qwen4-moe": ("generate", "qwen4_moe_text", QWEN4 | SHARED),
 }

@@ -7,13 +7,13 @@ the model's own final norm, pooler and head.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...adapters.bank import Adapter
+from ...transformers_internals import attending_by
 from .attention import ATTENTION, UnpaddedBatch
 from .inputs import Text
 from .padded import PaddedModel
@@ -62,7 +62,7 @@ class UnpaddedModel:
         self._batch = UnpaddedBatch(lengths, self._causal, self._device, self.text_by_text, pooled)
         adapters = [text.adapter for text in texts]
         self._one_row_each = [(adapter, 1) for adapter in adapters]
-        with self._unpadded_attention():
+        with attending_by(self._padded.config, ATTENTION):
             with self._bank.route(zip(adapters, lengths, strict=True)):
                 output = self._trunk(**inputs, marula_batch=self._batch)
             if self._readout.per_token:
@@ -102,15 +102,6 @@ class UnpaddedModel:
         with self._bank.route(self._one_row_each):
             output = module(*map(gathered, args), **{name: gathered(each) for name, each in kwargs.items()})
         return tuple(map(scattered, output)) if isinstance(output, tuple) else scattered(output)
-
-    @contextmanager
-    def _unpadded_attention(self) -> Iterator[None]:
-        config = self._padded.config
-        own, config._attn_implementation = config._attn_implementation, ATTENTION
-        try:
-            yield
-        finally:
-            config._attn_implementation = own
 
     def _inputs(self, texts: Sequence[Text], lengths: list[int]) -> dict[str, Tensor]:
         columns: dict[str, list[Any]] = {
