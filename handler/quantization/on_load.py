@@ -56,6 +56,8 @@ class _Rounding(Steps):
             return values.view(tensor.mT.shape).mT.contiguous() if transposed else values.view(shape)
         self.weights[name] = weights
         release_mapped_pages(tensor)
+        # The codes pin the freed float32 copies in the heap, where they would outgrow the plain model.
+        trim_heap()
         # It keeps the shape, the type and the device, and takes no memory.
         return tensor.new_zeros(()).expand(shape)
 
