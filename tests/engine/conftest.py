@@ -5,6 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from marula.engine import build, cuda_graphs
 
 HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "is_nonzero", "equal", "bincount")
+# A tensor made from Python values would be copied to the GPU, which a graph cannot repeat.
+HOST_COPY = "lift_fresh"
 
 
 class Operations(TorchDispatchMode):
@@ -33,7 +35,7 @@ def replays(monkeypatch):
             return operations.seen
 
         captured = run()
-        assert not [name for name, _ in captured if any(read in name for read in HOST_READS)]
+        assert not [name for name, _ in captured if any(read in name for read in (*HOST_READS, HOST_COPY))]
 
         def replay():
             assert run() == captured
