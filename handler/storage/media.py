@@ -153,7 +153,7 @@ def _parts(address: str) -> tuple[object, ...] | None:
     if url.scheme == "gs":
         # An object's name is taken as it stands, with any ? or # in it.
         return tuple(address.split("/"))
-    if any(part.split(";")[0].strip() == ".." for part in re.split(r"[/\\]", unquote(unquote(url.path)))):
+    if any(part.split(";")[0].strip() == ".." for part in re.split(r"[/\\\0]", unquote(unquote(url.path)))):
         return None
     return url.scheme, url.hostname, port, *map(unquote, url.path.split("/")[1:])
 

@@ -58,10 +58,16 @@ class ContentPart(_Lenient):
 def _parts(content: Any) -> Any:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    for part in content if isinstance(content, list) else ():
-        if not isinstance(part, dict) or part.get("type") not in ("text", "image_url"):
-            raise ValueError("only parts of the types text and image_url are supported")
-    return content
+    return list(map(_part, content)) if isinstance(content, list) else content
+
+
+def _part(part: Any) -> Any:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    if kind not in ("text", "image_url"):
+        raise ValueError("only parts of the types text and image_url are supported")
+    return part
 
 
 def _decoded(arguments: Any) -> Any:

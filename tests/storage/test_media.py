@@ -86,6 +86,7 @@ def test_only_whole_segments_of_a_prefix_are_fetched(site):
             "/open/%2e%2E/a",
             "/open/..%2fa",
             "/open/..;/a",
+            "/open/..%00/a",
             "/open\\..\\a",
             "/",
         ]

@@ -46,6 +46,11 @@ def test_text_beside_reasoning_and_calls_reaches_a_template_that_takes_only_one(
     assert text.index("Two cities.") < text.index("I will look.") < text.index("Harare")
 
 
+def test_an_earlier_refusal_is_the_assistants_text():
+    turn = {"role": "assistant", "content": [{"type": "refusal", "refusal": "I will not."}]}
+    assert "I will not." in rendered(TEMPLATES["Hermes"], [QUESTION, turn, QUESTION])
+
+
 def test_calls_that_share_an_id_are_all_shown():
     turn = HISTORY[1] | {"tool_calls": [call | {"id": "same"} for call in CALLS]}
     text = rendered(TEMPLATES["Llama 3"], [QUESTION, turn, *HISTORY[2:]])
