@@ -56,7 +56,7 @@ class Fp8(Fp8Checkpoint):
         return None
 
     def load_reference(self, load: Load, config: Any, folder: Path) -> Any:
-        if self.blocks and _has_whole_blocks(folder, *self.blocks[0]):
+        if self.stored and self.blocks and _has_whole_blocks(folder, *self.blocks[0]):
             return load(quantization_config=FineGrainedFP8Config(dequantize=True))
         return super().load_reference(load, config, folder)
 
