@@ -1,18 +1,18 @@
 """Runs `marula batch` on this machine."""
 
-import copy
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
 from ..errors import MarulaError
 from ..messages import without_lazy
-from ..protocols.body import write_body
 from ..runtime import Runtime
 from ..runtime.hooks import Hooks
 from ..storage.fingerprint import fingerprint
 from ..storage.shipping import model_files
 from ..weights.sources import name_base
+from ..worker.hooked import postprocessed
 from ..worker.startup import served_settings
 from .batch import Answering
 from .feeding import answers_of
@@ -54,14 +54,9 @@ class LocalBackend:
 def _prediction(hooks: Hooks, row: Row, outcome: Any) -> Any:
     if isinstance(outcome, MarulaError):
         return outcome
-    outcome = without_lazy(outcome)
     if not hooks.postprocess:
-        return outcome
+        return without_lazy(outcome)
     try:
-        # The hook may change what it is given, and the row is written as it was read.
-        write_body(prediction := hooks.after(outcome, copy.deepcopy(row.value), 0))
+        return json.loads(postprocessed(hooks, outcome, row.value, 0))
     except MarulaError as error:
         return error
-    except (TypeError, ValueError):
-        return MarulaError("the hook postprocess gave a value that is not JSON")
-    return prediction

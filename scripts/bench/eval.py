@@ -19,7 +19,7 @@ from harness import MARULA, parser, report, take_turns, timed
 from marula.bench.figures import Figures
 from marula.bench.prose import passage
 
-CHECKPOINTS, RANK, ROWS = 5, 16, 8
+CHECKPOINTS, RANK, ROWS = 5, 16, 6
 SYSTEM = "You read notes from the field, and say in one plain sentence what each is about."
 
 
@@ -54,7 +54,7 @@ def measure(command: list[Any], losses: dict[str, float], number: int) -> Figure
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a chat model")
-    options.add_argument("--precision", default="auto")
+    options.add_argument("--precision", default="float32")
     options.set_defaults(rounds=1)
     arguments = options.parse_args()
     with tempfile.TemporaryDirectory() as folder:
