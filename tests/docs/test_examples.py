@@ -105,7 +105,7 @@ def test_curl_examples(words, server):
 
 
 def test_the_tool_loop_example(server):
-    [code], names = manual.blocks(manual.text_of("chat"), "python"), {}
+    code, names = manual.blocks(manual.text_of("chat"), "python")[0], {}
     assert ADDRESS.search(code), "it would ask another server"
     exec(ADDRESS.sub(server.url, code), names)
     # The tiny model's template takes no tools, so it answers at once.
