@@ -53,11 +53,12 @@ class TransformerSettings(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    max_seq_length: int | None = Field(None, ge=1)
+    max_seq_length: int | None = Field(default=None, ge=1)
     do_lower_case: bool = False
     transformer_task: str = "feature-extraction"
     modality_config: dict[str, _Modality] = {}
     processing_kwargs: dict[str, dict[str, Any]] = {}
+    # Named so that they are not refused as unknown. Neither changes a vector.
     module_output_name: str | None = None
     unpad_inputs: bool | None = None
 
@@ -67,7 +68,7 @@ class ModelSettings(BaseModel):
 
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
-    truncate_dim: int | None = Field(None, ge=1)
+    truncate_dim: int | None = Field(default=None, ge=1)
     activation_fn: str | None = None
 
 
@@ -104,10 +105,10 @@ def read_embedder(source: Source) -> SentenceModules | None:
         return None
     modules = _listed(source)
     kinds = [each.kind for each in modules]
-    for place, kind in enumerate(kinds + ["nothing"] * (2 - len(kinds))):
-        if kind not in (("Transformer",), ("Pooling",), _AFTER_POOLING)[min(place, 2)]:
+    for index, kind in enumerate(kinds + ["nothing"] * (2 - len(kinds))):
+        if kind not in (("Transformer",), ("Pooling",), _AFTER_POOLING)[min(index, 2)]:
             raise ModelError(
-                f"{MODULES} in {source.uri} has {kind} as module {place}. Marula runs a Transformer, then "
+                f"{MODULES} in {source.uri} has {kind} as module {index}. Marula runs a Transformer, then "
                 f"Pooling, then any of {', '.join(_AFTER_POOLING)}."
             )
     for each in modules[1:]:
