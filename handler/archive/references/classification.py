@@ -6,12 +6,10 @@ import torch
 
 from ...descriptions import TEXT_CLASSIFICATION
 from ...messages import Json
-from ...weights.configs import CONFIG, read_config
 from .base import Comparison
-from .plain import SAMPLE_TEXTS, TransformersReference
+from .plain import SAMPLE_TEXTS, TINY, TransformersReference
 
 _TOP_LABELS = 5
-_TINY = 1e-20
 
 
 class ClassificationReference(TransformersReference):
@@ -33,11 +31,7 @@ class ClassificationReference(TransformersReference):
     def compare(self, instance: Json, prediction: Json) -> Comparison:
         inputs = self.tokenizer(instance["prompt"], instance.get("text_pair"), return_tensors="pt")
         logits = self.model(**inputs.to(self.model.device)).logits[0].float().cpu()
-        # PEFT saves a head, but not its labels. Those are in a config.json beside it, if anywhere.
-        beside = read_config(self.adapter / CONFIG) if self.adapter else {}
-        by_index = beside.get("id2label") or self.model.config.id2label
-        names = [str(by_index[index]) for index in sorted(by_index, key=int)]
-        served = prediction["scores"]
+        beside, names, served = self.config_beside_adapter, self.label_names(), prediction["scores"]
         # Labels that share a name are served with their index added.
         if len(served) != len(logits) or (len(set(names)) == len(names) and list(served) != names):
             return Comparison(0, 0, fault="its labels are not the source's")
@@ -56,4 +50,4 @@ def _drift(scores: torch.Tensor, logits: torch.Tensor, problem_type: str | None)
     apart = problem_type == "multi_label_classification" or len(logits) == 1
     own = logits.sigmoid() if apart else logits.softmax(0)
     likeliest = logits.argsort(descending=True)[:_TOP_LABELS]
-    return float(((scores + _TINY) / (own + _TINY))[likeliest].log().abs().mean())
+    return float(((scores + TINY) / (own + TINY))[likeliest].log().abs().mean())

@@ -11,11 +11,10 @@ from ...descriptions import IMAGE_CLASSIFICATION, SPEECH_RECOGNITION
 from ...messages import Json
 from ...storage.audio import decode_audio
 from ...storage.media_samples import usual_input
-from ...weights.configs import CONFIG, PREPROCESSOR_CONFIGS, read_config
+from ...weights.configs import PREPROCESSOR_CONFIGS
 from .base import Comparison
-from .plain import TransformersReference
+from .plain import TINY, TransformersReference
 
-_TINY = 1e-20
 _WINDOW_SECONDS = 30
 
 
@@ -59,9 +58,7 @@ class ImageClassificationReference(PipelineReference):
         rows = self.saved_rows(r"classifier(\.\d+)?")
         if rows not in (None, self.files.config.num_labels):
             options |= {"num_labels": rows, "problem_type": None, "ignore_mismatched_sizes": True}
-        model = super().load_base(**options)
-        # PEFT saves a head, but not its labels. Those are in a config.json beside it, if anywhere.
-        beside = read_config(self.adapter / CONFIG) if self.adapter else {}
+        model, beside = super().load_base(**options), self.config_beside_adapter
         if beside.get("id2label"):
             model.config.id2label = {int(index): name for index, name in beside["id2label"].items()}
         model.config.problem_type = beside.get("problem_type") or model.config.problem_type
@@ -78,7 +75,7 @@ class ImageClassificationReference(PipelineReference):
             if not own:
                 return Comparison(0, 0, fault="its labels are not the source's")
             scores = torch.tensor([score, *own], dtype=torch.float64)
-            scores = scores if config.problem_type == "regression" else (scores + _TINY).log()
+            scores = scores if config.problem_type == "regression" else (scores + TINY).log()
             drifts.append(float((scores[1:] - scores[0]).abs().min()))
         agrees = config.id2label[prediction["index"]] == ranked[0]["label"]
         return Comparison(sum(drifts) / len(drifts), int(agrees))

@@ -14,7 +14,7 @@ from ...quantization.bnb import BitsAndBytesMode
 from ...quantization.dequantize import load_dequantized
 from ...storage import FolderSource, selection
 from ...storage.progress import abridge
-from ...weights.configs import CONFIG
+from ...weights.configs import CONFIG, Config, read_config
 from ...weights.formats import stored_tensor_names
 from .base import Reference
 from .files import SourceFiles
@@ -25,6 +25,8 @@ SAMPLE_TEXTS = (
     "I expected very little, and it turned out to be the best film of the year.",
     "Order 4,096 was 3 days late:\n  naïve café staff said “sorry” — twice!",
 )
+# Added to a probability, so that its logarithm is finite.
+TINY = 1e-20
 # Inside a model, these hold nothing that its answers depend on.
 _SPARE_TENSORS = re.compile(
     r"\b(pooler|position_ids|token_type_ids|inv_freq|masked_bias|attn\.bias|[kv]_scale)\b"
@@ -60,6 +62,15 @@ class TransformersReference(Reference):
     @property
     def tokenizer(self) -> Any:
         return self.files.tokenizer
+
+    @cached_property
+    def config_beside_adapter(self) -> Config:
+        """PEFT saves a head, but not its labels. Those are in a config.json beside it, if anywhere."""
+        return read_config(self.adapter / CONFIG) if self.adapter else {}
+
+    def label_names(self) -> list[str]:
+        by_index = self.config_beside_adapter.get("id2label") or self.model.config.id2label
+        return [str(by_index[index]) for index in sorted(by_index, key=int)]
 
     def conventions(self) -> Json:
         return {"tokens of a prompt": [self.tokenizer(text)["input_ids"] for text in SAMPLE_TEXTS]}

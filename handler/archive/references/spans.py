@@ -10,17 +10,15 @@ import torch
 
 from ...descriptions import QUESTION_ANSWERING, TOKEN_CLASSIFICATION
 from ...messages import Json
-from ...weights.configs import CONFIG, read_config
 from .base import Comparison
-from .plain import SAMPLE_TEXTS, TransformersReference
+from .plain import SAMPLE_TEXTS, TINY, TransformersReference
 
-_TINY = 1e-20
 _PEOPLE = "Marie Curie moved from Warsaw to Paris in 1891, and later taught at the Sorbonne."
 _MAX_ANSWER_TOKENS = 15
 
 
 def _gap(score: float, expected: float) -> float:
-    return abs(math.log((score + _TINY) / (expected + _TINY)))
+    return abs(math.log((score + TINY) / (expected + TINY)))
 
 
 def _windows(model: Any, tokenizer: Any, *texts: str, **cutting: Any) -> Iterator[tuple[Any, Any]]:
@@ -50,9 +48,7 @@ class TaggingReference(TransformersReference):
         return super().load_base(**options)
 
     def compare(self, instance: Json, prediction: Json) -> Comparison:
-        beside = read_config(self.adapter / CONFIG) if self.adapter else {}
-        by_index = beside.get("id2label") or self.model.config.id2label
-        names = [str(by_index[index]) for index in sorted(by_index, key=int)]
+        names = self.label_names()
         cutting = {"truncation": True, "max_length": self.served["context_length"]}
         tokens = [
             (tuple(span), scores)
