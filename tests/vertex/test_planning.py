@@ -19,7 +19,7 @@ from marula.vertex.bundle import read_bundle
 from marula.vertex.client import EndpointName
 from marula.vertex.machines import choose_machine
 from marula.vertex.plan import default_endpoint_id
-from tests import tiny, tiny_diffusion, tiny_seq2seq
+from tests import tiny, tiny_diffusion, tiny_encoders, tiny_seq2seq
 from tests.fake_hub import FakeHub
 from tests.fake_vertex import PROJECT, REGION, REPOSITORY
 
@@ -295,6 +295,15 @@ def test_dry_run_prints_a_script_that_keeps_every_value(marula, tiny_llama, tmp_
     assert "--container-args=serve,$(AIP_STORAGE_URI)/model" in words
     assert f"--artifact-uri={plan['model']['artifactUri']}" in words
     assert "--accelerator=type=nvidia-l4,count=1" in words
+
+
+@pytest.mark.parametrize("make", [tiny_encoders.embedder, tiny_encoders.tagger, tiny_encoders.reader])
+def test_an_encoder_answers_the_instance_that_its_deployment_is_tested_with(marula, make, tmp_path):
+    folder = make(tmp_path / "model")
+    plan = marula("deploy", folder, *WHERE, "--image", f"{REPOSITORY}:cpu", "--dry-run", "--json").json
+    variables = {each["name"]: each["value"] for each in plan["model"]["containerSpec"]["env"]}
+    [prediction] = tiny_encoders.start(folder).predict([json.loads(variables["MARULA_TEST_INSTANCE"])])
+    assert prediction.keys() & {"embedding", "entities", "answer"}
 
 
 def test_the_default_endpoint_follows_the_place_and_not_the_name(marula, tiny_llama, tmp_path, monkeypatch):
