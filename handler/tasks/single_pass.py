@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from ..adapters.bank import Adapter, AdapterBank
-from ..adapters.tensors import some
 from ..descriptions import TaskDescription
 from ..engine.single_pass.executor import SinglePassExecutor
 from ..engine.single_pass.inputs import Readout, Text
@@ -24,6 +23,7 @@ from ..text.truncation import encode_truncated, enough_of
 from ..weights.configs import ADAPTER_CONFIG, read_config
 from .adapter_files import adapter_tokenizer
 from .base import Job, ModelSpec, Options, Task
+from .heads import HeadCheck
 from .loading import load_tokenizer
 
 Head = TypeVar("Head")
@@ -78,12 +78,9 @@ class SinglePassTask(Task, Generic[Head]):
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
         loaded = load_for(self.description, spec)
-        self.model, self.lacking = loaded.model, loaded.lacking if self.has_head else []
-        if self.lacking and not (spec.adapters or spec.settings.adapter_root):
-            raise ModelError(
-                f"{spec.folder} has no trained classification head: it lacks {some(self.lacking)}. "
-                "Serve a fine-tuned model, or add an adapter that was saved with its head."
-            )
+        self.model = loaded.model
+        self.heads = HeadCheck(self.description, loaded.lacking if self.has_head else [])
+        self.heads.check_start(spec)
         self.parameter_count = loaded.parameter_count
         self.capacity = spec.settings.max_batch or (128 if spec.device.type == "cpu" else 512)
         self.vocabulary = len(self.model.get_input_embeddings().weight)
@@ -105,7 +102,7 @@ class SinglePassTask(Task, Generic[Head]):
 
     def describe(self) -> Json:
         facts = {"context_length": self.default_variant.context} | self.executor.describe()
-        return facts | ({"serves_base": False} if self.lacking else {})
+        return facts | ({"serves_base": False} if self.heads.lacking else {})
 
     def stats(self) -> dict[str, float]:
         return self.executor.stats() | {"prompt_tokens_total": self._tokens_read}
@@ -115,8 +112,7 @@ class SinglePassTask(Task, Generic[Head]):
         return self.variants.get(DEFAULT_ADAPTER, self.base)
 
     def variant_for(self, options: Options) -> Variant[Head]:
-        if options.adapter is None and self.lacking:
-            raise BadRequest("the base model has no trained head, so name an adapter", "adapter")
+        self.heads.check_request(options)
         return self.variants[options.adapter] if options.adapter else self.base
 
     def context_of(self, tokenizer: Any, own_limit: int | None = None) -> int:
@@ -201,18 +197,8 @@ class SinglePassTask(Task, Generic[Head]):
     def load_adapter(self, name: str, folder: Path) -> None:
         check_adapter_task(read_config(folder / ADAPTER_CONFIG), folder, self.description)
         tokenizer = adapter_tokenizer(folder, self.base.tokenizer, self.spec)
-        adapter = self.bank.load(name, folder)
-        try:
-            if untrained := [tensor for tensor in self.lacking if tensor not in adapter.supplies]:
-                raise ModelError(
-                    f"neither the base nor the adapter in {folder} has {some(untrained)}, so the head would "
-                    f"be random. Train with task_type {self.description.adapter_type}, and with those "
-                    "modules in modules_to_save."
-                )
+        with self.heads.loading(self.bank, name, folder) as adapter:
             self.variants[name] = self.read_variant(folder, adapter, tokenizer)
-        except ModelError:
-            self.bank.unload(name)
-            raise
 
     def unload_adapter(self, name: str) -> None:
         self.bank.unload(name)

@@ -61,7 +61,8 @@ class Embedding(SinglePassTask[Pooler]):
     def _default_modules(self, tokenizer: Any) -> SentenceModules:
         """What the library makes of a plain transformers folder."""
         config = self.model.config
-        causal = str(config.architectures).endswith("ForCausalLM']") and getattr(config, "is_causal", True)
+        architecture = (config.architectures or [""])[0]
+        causal = architecture.endswith("ForCausalLM") and getattr(config, "is_causal", True)
         chat = {"modality_config": {"message": {"method": "forward"}}} if tokenizer.chat_template else {}
         transformer = TransformerSettings.model_validate(chat)
         return SentenceModules(transformer, pooling=("lasttoken" if causal else "mean",))

@@ -16,15 +16,15 @@ from typing import Any, ClassVar
 from transformers.pipelines.base import ChunkPipeline
 
 from ...adapters.bank import Adapter, AdapterBank
-from ...adapters.tensors import some
 from ...descriptions import TaskDescription
-from ...errors import BadRequest, MarulaError, ModelError, Overloaded
+from ...errors import MarulaError, Overloaded
 from ...failures import explain
 from ...messages import Event, Json
 from ...models.loading import load_for
 from ...models.servable import check_adapter_task
 from ...weights.configs import ADAPTER_CONFIG, read_config
 from ..base import Job, ModelSpec, Options, Task
+from ..heads import HeadCheck
 from .executor import Outputs, PipelineExecutor, Work
 from .preprocessors import load_preprocessors
 
@@ -60,12 +60,8 @@ class PipelineTask(Task):
         self.spec, self.media = spec, spec.settings.media_reader()
         self._preprocessors = load_preprocessors(self.description, spec.folder, spec)
         loaded = load_for(self.description, spec)
-        self.model, self._lacking = loaded.model, loaded.lacking
-        if self._lacking and not (spec.adapters or spec.settings.adapter_root):
-            raise ModelError(
-                f"{spec.folder} has no trained head: it lacks {some(self._lacking)}. "
-                "Serve a fine-tuned model, or add an adapter that was saved with its head."
-            )
+        self.model, self._heads = loaded.model, HeadCheck(self.description, loaded.lacking)
+        self._heads.check_start(spec)
         self.parameter_count, self.capacity = loaded.parameter_count, spec.settings.max_batch or 128
         self.bank = AdapterBank(self.model, loaded.merged)
         self.pipelines: dict[str | None, Any] = {None: self._pipeline(self._preprocessors)}
@@ -86,8 +82,7 @@ class PipelineTask(Task):
         """Read what else the task needs from an adapter's folder, or raise ModelError."""
 
     def prepare(self, options: Any) -> Work:
-        if options.adapter is None and self._lacking:
-            raise BadRequest("the base model has no trained head, so name an adapter", "adapter")
+        self._heads.check_request(options)
         pipeline = self.pipelines[options.adapter]
         call = self.call(options, pipeline)
         # Private by its name, but transformers documents it as what every pipeline implements.
@@ -125,17 +120,8 @@ class PipelineTask(Task):
         pipeline = self._pipeline(
             load_preprocessors(self.description, folder, self.spec, self._preprocessors)
         )
-        adapter = self.bank.load(name, folder)
-        try:
-            if untrained := [tensor for tensor in self._lacking if tensor not in adapter.supplies]:
-                raise ModelError(
-                    f"neither the base nor the adapter in {folder} has {some(untrained)}, so the head would "
-                    "be random. Train with those modules in modules_to_save."
-                )
+        with self._heads.loading(self.bank, name, folder) as adapter:
             self.accept_adapter(adapter)
-        except ModelError:
-            self.bank.unload(name)
-            raise
         self.pipelines[name] = pipeline
 
     def unload_adapter(self, name: str) -> None:

@@ -1,8 +1,10 @@
 """A document's relevance to a query, as sentence-transformers' CrossEncoder scores it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +27,12 @@ class Reranking:
     # Why CrossEncoder's scores cannot be given. The model still classifies.
     refusal: str | None = None
 
-    def updated_by(self, folder: Path) -> "Reranking":
+    def updated_by(self, folder: Path, tokenizer: Any) -> "Reranking":
         """What the folder does not say stays as it is, so an adapter inherits from its base."""
         try:
             modules, config = read_reranker(FolderSource(folder)), read_config(folder / CONFIG)
+            if not modules and _is_for_pairs(tokenizer.chat_template):
+                raise ModelError("it puts a query and a document through its chat template")
             updated = self._with_modules(modules) if modules else self
             # Each release of the library kept the name in another place.
             saved = config.get("sentence_transformers")
@@ -49,3 +53,8 @@ class Reranking:
 
     def result(self, logits: Tensor) -> Json:
         return {"relevance_score": float(self.activation(require_finite(logits[:1])))}
+
+
+def _is_for_pairs(template: object) -> bool:
+    """Whether it names CrossEncoder's two roles. Any other template is a leftover of the model's base."""
+    return all(re.search(rf"""["']{role}["']""", str(template)) for role in ("query", "document"))

@@ -52,14 +52,14 @@ class TextClassification(SinglePassTask[_Head]):
     def read_variant(self, folder: Path, adapter: Adapter | None, tokenizer: Any) -> Variant[_Head]:
         if adapter is None:
             labels = Labels.of(self.model.config.id2label, self.model.config.problem_type)
-            head = _Head(labels, Reranking().updated_by(folder))
+            head = _Head(labels, Reranking().updated_by(folder, tokenizer))
             return Variant(None, tokenizer, self.context_of(tokenizer), head)
         labels = self.base.head.labels.for_adapter(folder, adapter.output_size)
-        head = _Head(labels, self.base.head.reranking.updated_by(folder))
+        head = _Head(labels, self.base.head.reranking.updated_by(folder, tokenizer))
         return Variant(adapter, tokenizer, self.base.context, head)
 
     def describe(self) -> Json:
-        usable = [*self.variants.values(), *([] if self.lacking else [self.base])]
+        usable = [*self.variants.values(), *([] if self.heads.lacking else [self.base])]
         labels = [each.head.labels for each in usable]
         able = {
             # Any adapter under the root may turn out to have one output.

@@ -41,6 +41,16 @@ def test_relevance_is_the_cross_encoders(config, tmp_path):
     assert runtime.describe()["features"] == ["rerank"]
 
 
+def test_a_reranker_with_a_template_for_pairs_is_refused(tmp_path):
+    folder = classifier(tmp_path, labels=("relevant",))
+    turn = "{{ (messages | selectattr('role', 'eq', '%s') | first).content }}"
+    (folder / "chat_template.jinja").write_text(f"Query: {turn % 'query'} Document: {turn % 'document'}")
+    runtime = start(folder)
+    with pytest.raises(BadRequest, match=r"cannot rerank: .* chat template"):
+        runtime.predict([{"query": "a", "prompt": "b"}])
+    assert runtime.predict([{"prompt": "b"}])[0]["label"] == "relevant"
+
+
 @pytest.fixture(scope="module", params=[("contradiction", "neutral", "entailment"), ("ENTAILMENT", "not")])
 def entailing(request, tmp_path_factory):
     labels = request.param
