@@ -25,9 +25,9 @@ class TaskDescription:
     implementation: str | None = None
     reference: str | None = None
 
-    # What a prediction is: "text", "label", "embedding", "entities", "span" or "image".
+    # What a prediction is: "text", "label", "embedding", "entities", "span", "image" or "transcript".
     output: str | None = None
-    # The routes that it suits besides the predict route: "completions", "chat", "embeddings" and "images".
+    # The routes that it suits besides the predict route, such as "chat" and "embeddings".
     features: tuple[str, ...] = ()
     # The field of an instance that holds a file, for a task that reads one instead of a text.
     media: Literal["image", "audio"] | None = None
@@ -37,9 +37,9 @@ class TaskDescription:
     # The class in transformers that loads its model, and the one for a model with a vision tower.
     auto_class: str | None = None
     image_text_class: str | None = None
-    # For the model types that it takes, this class comes first. It loads the encoder of a T5 alone.
+    # Preferred to `auto_class` for the model types that it takes. It loads a T5 without its decoder.
     text_encoder_class: str | None = None
-    # The one for a model without a decoder, where `auto_class` needs one.
+    # The class for a model without a decoder, if `auto_class` takes only encoder-decoders.
     encoder_class: str | None = None
     # What makes the model's inputs: "tokenizer", "image_processor" or "feature_extractor".
     preprocessors: tuple[str, ...] = ("tokenizer",)

@@ -55,7 +55,7 @@ def load_for(task: TaskDescription, spec: ModelSpec, repack: bool = True, stock:
     auto_class = model_class(task, config, stored_tensor_names(source))
     loaded = load(auto_class, spec, task.head_modules, repack, stock)
     if has_foreign_head(task, architecture_of(read_config(spec.folder / CONFIG))):
-        # It means nothing to this task, so an adapter must bring another.
+        # The stored head was trained for another task, so an adapter must bring this task's.
         names = skeleton_of(auto_class, config, spec.settings.trust_remote_code).state_dict()
         head = {name for name in names if name.partition(".")[0] in task.head_modules}
         return replace(loaded, lacking=sorted(head.union(loaded.lacking)))

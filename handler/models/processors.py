@@ -12,7 +12,7 @@ from transformers.utils import is_torchvision_available
 
 from ..weights.configs import read_config
 
-# Those that take images. Another may attend to an image in a way of its own, which would go unnoticed.
+# The families that take images. Others may attend to an image in their own way, which would go unnoticed.
 MODEL_TYPES = (
     *("gemma3", "gemma4", "idefics3", "llava", "mistral3", "smolvlm"),
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
@@ -29,7 +29,7 @@ def load_processor(folder: Path, model_type: str, **options: Any) -> Any:
     """`options` go to `from_pretrained`."""
     named = (read_config(folder / name).get("processor_class") for name in _FILES)
     kind = processor_class(next(filter(None, named), None) or PROCESSOR_MAPPING_NAMES[model_type])
-    # Those for video and sound. For a part that is None, transformers would load one.
+    # The parts for video and sound are given as False, since transformers loads any that is None.
     unused = dict.fromkeys(set(kind.get_attributes()) - {"tokenizer", "image_processor"}, False)
     return kind.from_pretrained(folder, **unused | options)
 

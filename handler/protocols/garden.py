@@ -8,7 +8,7 @@ from .base import Call
 from .predict import Predict
 
 GARDEN_ROUTE = "/predictions/peft_serving"
-# Both are by the task's output.
+# These tables are keyed by the task's output.
 _DEFAULTS: dict[str, Json] = {
     "text": {"temperature": 1.0, "top_p": 1.0, "top_k": 10, "max_length": 200},
     "image": {"steps": 25, "format": "jpeg"},

@@ -44,7 +44,7 @@ class Runtime:
         Only with `owns_process` does it tune the garbage collector and torch's threads.
         """
         started = time.monotonic()
-        # The hosts apply them. They are loaded first, so that a fault in them shows before the long wait.
+        # The hosts apply the hooks. They load before the model, so that a fault in them shows at once.
         self.hooks = load_hooks(settings)
         self._root = AdapterRoot(settings.adapter_root, settings.fetcher()) if settings.adapter_root else None
         self._owns_process = owns_process

@@ -15,7 +15,7 @@ MIN_AUDIO_SECONDS = 0.1
 # Over all channels, before resampling. Silence compresses so well that bytes do not bound the work.
 MAX_STORED_SAMPLES = 400_000_000
 AUDIO_FORMATS = "WAV, FLAC, MP3, Ogg, M4A, MP4, WebM, AAC, AIFF"
-# FFmpeg also reads playlists, which name other files and addresses. And it would decode a video's frames.
+# Without these, FFmpeg would follow a playlist to other files and addresses, and decode a video's frames.
 _OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff",
     "protocol_whitelist": "none",

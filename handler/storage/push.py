@@ -26,7 +26,7 @@ from .source import FolderSource, check_names
 PARALLEL_FILES = 8
 # Each upload holds one chunk in memory.
 CHUNK = 16 << 20
-_ROLE = "roles/storage.objectUser"
+WRITER_ROLE = "roles/storage.objectUser"
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def push(path: Path, uri: str, force: bool = False, include: Sequence[str] = ())
 
 def find_object(uri: str) -> Blob | None:
     bucket, place = locate(uri)
-    with explained(uri, _ROLE):
+    with explained(uri, WRITER_ROLE):
         return bucket.get_blob(place, retry=retry(), timeout=TIMEOUT)
 
 
@@ -99,7 +99,7 @@ def upload_folder(source: FolderSource, uri: str, force: bool) -> Pushed:
     check_names(source.files, source.uri)
     bucket, place = locate(uri)
     prefix = f"{place.rstrip('/')}/".lstrip("/")
-    with explained(uri, _ROLE):
+    with explained(uri, WRITER_ROLE):
         existing = list_folder(bucket, prefix)
     changed, stale = _changed(source, existing, force), stale_files(source.files, existing, uri)
     if stale and not force:
@@ -108,7 +108,7 @@ def upload_folder(source: FolderSource, uri: str, force: bool) -> Pushed:
             "Choose another place, or delete that with --force."
         )
     markers = [posixpath.join(folder, UNFINISHED) for folder in sorted(model_folders(source.files))]
-    with explained(uri, _ROLE):
+    with explained(uri, WRITER_ROLE):
         if stale or not existing.keys().isdisjoint(changed):
             for name in markers:
                 existing[name] = bucket.blob(prefix + name)
@@ -163,7 +163,7 @@ def _is_same(path: Path, blob: Blob | None) -> bool:
 
 
 def _upload(file: _Watched, blob: Blob, generation: int) -> None:
-    with explained(uri_of(blob), _ROLE):
+    with explained(uri_of(blob), WRITER_ROLE):
         try:
             size = file.path.stat().st_size
             blob.upload_from_file(

@@ -9,7 +9,7 @@ from . import selection
 from .source import Source
 
 # A Hugging Face token, a Google access token, or a private key such as a service account's.
-# Apart, each starts with a literal, which `re` finds many times faster.
+# They are separate patterns because `re` is many times faster with one that starts with a literal.
 _SECRETS = (
     re.compile(rb"hf_[A-Za-z]{34}\b"),
     re.compile(rb"ya29\.[\w-]{50}"),

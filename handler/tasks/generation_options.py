@@ -66,7 +66,7 @@ class DecodingOptions(Options):
 class TextGenerationOptions(DecodingOptions):
     prompt: str | list[_Token] | None = None
     messages: list[Message] | None = Field(None, min_length=1)
-    # 0 is for `echo`.
+    # With `echo`, 0 gives the prompt alone.
     max_tokens: int | None = Field(None, ge=0)
     # A cap on prompt and answer together, cut to the context. `max_tokens` wins over it.
     max_length: int | None = Field(None, ge=1)
@@ -83,7 +83,7 @@ class TextGenerationOptions(DecodingOptions):
     logprobs_from: int = Field(0, ge=0)
     # Give the prompt's tokens, and no answer.
     tokenize: bool = False
-    # Also count cached and reasoning tokens. The first makes equal requests get different results.
+    # Also count cached and reasoning tokens. It is optional, as the cached count varies between requests.
     usage_details: bool = False
 
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)

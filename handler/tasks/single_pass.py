@@ -71,7 +71,7 @@ class _Progress:
 class SinglePassTask(Task, Generic[Head]):
     description: ClassVar[TaskDescription]
     readout: ClassVar[Readout]
-    # Without one, the modules that a checkpoint may lack are never used.
+    # An embedder has none: it never runs the head modules, so a checkpoint may lack them.
     has_head: ClassVar[bool] = True
     prepare_threads = "many"
 

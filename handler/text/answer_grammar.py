@@ -114,7 +114,7 @@ class AnswerGrammar:
         # Left free, a model may go on inventing arguments.
         closed = {"additionalProperties": False} if "properties" in schema else {}
         schema = {"type": "object"} | closed | schema
-        # For its limits, which hold in every format.
+        # Called only to check the limits on a schema, which hold in every format.
         with suppress(InexactConstant):
             enforceable(schema, "tools")
         if isinstance(syntax.arguments, Tags):

@@ -38,7 +38,7 @@ class Prompting:
     # The rows of the embedding and of the head.
     input_size: int
     output_size: int
-    # Or the reason why the model takes no images.
+    # A string is the reason why the model takes no images.
     images: ImagePrompts | str = NO_TOWER
 
     @cached_property

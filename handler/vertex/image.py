@@ -18,7 +18,7 @@ from .client import (
 )
 
 DEVICE_LABEL, CUDA_LABEL = "marula.device", "marula.cuda"
-# That of the Dockerfile.
+# The version that the Dockerfile builds for.
 DEFAULT_CUDA = "13.0"
 # By CUDA's major version: every minor one runs on the driver of the first.
 _DRIVERS = {"12": "525.60.13", "13": "580.65.06"}

@@ -11,10 +11,8 @@ from ..storage.bucket import TIMEOUT, explained, list_folder, locate, retry, uri
 from ..storage.gcs import GcsSource
 from ..storage.hub import HubSource
 from ..storage.progress import progress
-from ..storage.push import upload_folder
+from ..storage.push import WRITER_ROLE, upload_folder
 from .client import EndpointName
-
-_ROLE = "roles/storage.objectUser"
 
 
 def ensure_bucket(uri: str, endpoint: EndpointName) -> bool:
@@ -38,7 +36,7 @@ def ensure_bucket(uri: str, endpoint: EndpointName) -> bool:
 
 def is_empty(uri: str) -> bool:
     bucket, path = locate(uri)
-    with explained(uri, _ROLE):
+    with explained(uri, WRITER_ROLE):
         return not list_folder(bucket, f"{path}/")
 
 
@@ -46,7 +44,7 @@ def stage(parts: dict[str, Source], uri: str) -> None:
     """No file is sent again that an earlier run sent, for this endpoint or for another of the region."""
     bucket, path = locate(uri)
     region, _, digest = path.rsplit("/", 2)
-    with explained(uri, _ROLE):
+    with explained(uri, WRITER_ROLE):
         staged = list_folder(bucket, f"{region}/")
     present = {blob.name for blob in staged.values()}
     # Below an endpoint's folder, a name stands for its content.
@@ -67,7 +65,7 @@ def stage(parts: dict[str, Source], uri: str) -> None:
 
 def unstage(uri: str) -> None:
     bucket, path = locate(uri)
-    with explained(uri, _ROLE):
+    with explained(uri, WRITER_ROLE):
         try:
             blobs = list_folder(bucket, f"{path}/")
         except NotFound:
@@ -84,7 +82,7 @@ def object_uri(source: GcsSource, name: str) -> str:
 def _copy(originals: Mapping[str, Blob], uri: str) -> None:
     """Cloud Storage does the copying, of the generations that were listed."""
     bucket, path = locate(uri)
-    with explained(uri, _ROLE), progress(uri, sum(blob.size for blob in originals.values())) as advance:
+    with explained(uri, WRITER_ROLE), progress(uri, sum(blob.size for blob in originals.values())) as advance:
         for name, original in originals.items():
             token, copied = None, 0
             while True:

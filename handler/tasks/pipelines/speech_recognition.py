@@ -15,7 +15,7 @@ from ..base import ModelSpec
 from .bridge import MediaOptions, PipelineCall, PipelineTask
 from .executor import Outputs, Work
 
-# What a model hears at once. Whisper's feature extractor says so itself.
+# How much a model hears at once. Whisper's own figure comes from its feature extractor.
 WINDOW_SECONDS = 30
 # The beams of the pipeline's default search.
 MAX_BEAMS = 5
@@ -48,7 +48,7 @@ class SpeechRecognition(PipelineTask):
         super().__init__(spec)
         kind = self.pipelines[None].type
         self._is_whisper, self._is_ctc = kind == "seq2seq_whisper", kind == "ctc"
-        # The others' answers for overlapping windows cannot be joined reliably.
+        # Without timestamps, the answers for a long recording's windows cannot be joined reliably.
         self._has_timestamps = self._is_whisper or self._is_ctc
         self._max_seconds = MAX_AUDIO_SECONDS if self._has_timestamps else WINDOW_SECONDS
         config = self.model.generation_config if self._is_whisper else None
