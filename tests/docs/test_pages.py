@@ -177,7 +177,7 @@ LIMITS = {
     "`marula.json`": "archive.layout.MAX_MANIFEST_BYTES",
     "An archive's expansion": "archive.layout.MAX_EXPANSION",
     "Prompts of": "cli.verify.MAX_PROMPTS",
-    "Characters in a row": "offline.rows.MAX_ROW_CHARACTERS",
+    "Characters in a line": "offline.rows.MAX_ROW_CHARACTERS",
     "The list of": "upkeep.sync.MAX_LIST_BYTES",
     "Clients of": "cli.bench.MAX_CLIENTS",
     "Requests of": "cli.bench.MAX_REQUESTS",
