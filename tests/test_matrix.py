@@ -88,7 +88,7 @@ class Family:
             model = load_dequantized(self.auto_class, folder, dtype, mode)
         else:
             model = self.auto_class.from_pretrained(folder, dtype=dtype, device_map="cpu", **options)
-        for layer in model.modules():
+        for layer in tiny.on_plain_4bit_kernels(model).modules():
             # On a CPU, PEFT's DoRA makes an 8-bit layer set itself up again, and so lose its scales.
             if hasattr(layer, "init_8bit_state"):
                 layer.init_8bit_state()

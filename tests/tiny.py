@@ -123,6 +123,13 @@ def reference_model(base, adapter=None, auto_class=AutoModelForCausalLM, dtype=t
     return model.eval()
 
 
+def on_plain_4bit_kernels(model):
+    """With AVX512-BF16, bitsandbytes repacks in place, which fails on small layers and misleads DoRA."""
+    for layer in model.modules():
+        layer.support_avx512bf16_for_cpu = False
+    return model
+
+
 def reference_texts(base, prompts, max_tokens, adapter=None, **options):
     """What greedy `generate` answers in float32, for each prompt alone."""
     model, tokens = reference_model(base, adapter), AutoTokenizer.from_pretrained(base)

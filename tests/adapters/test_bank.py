@@ -241,7 +241,8 @@ def test_an_adapter_on_4_bit_weights_is_applied_unmerged(dora, tiny_llama, tmp_p
 
     def quantized():
         config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        return AutoModelForCausalLM.from_pretrained(tiny_llama, quantization_config=config, device_map="cpu")
+        model = AutoModelForCausalLM.from_pretrained(tiny_llama, quantization_config=config, device_map="cpu")
+        return tiny.on_plain_4bit_kernels(model)
 
     folder = tiny.lora(tiny_llama, tmp_path, use_dora=dora)
     model = quantized()
@@ -249,5 +250,4 @@ def test_an_adapter_on_4_bit_weights_is_applied_unmerged(dora, tiny_llama, tmp_p
     with bank.route([(bank.load("it", folder), 3)]):
         actual = logits(model)
     expected = logits(PeftModel.from_pretrained(quantized(), folder))
-    # With AVX512-BF16, bitsandbytes multiplies in bfloat16.
     assert (actual - expected).norm() < 0.1 * (logits(model) - expected).norm()

@@ -260,9 +260,7 @@ def test_each_precision_and_mode_with_an_adapter(seq2seq_folder, tmp_path, kind,
     if served.get("quantization") in ("8bit", "4bit"):
         loaded = {"quantization_config": BitsAndBytesConfig(**loaded), "device_map": "cpu"}
     model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base, **loaded), tmp_path)
-    for layer in model.modules():
-        # On CPUs that have it, bitsandbytes' own fast path fails on layers as small as these.
-        layer.support_avx512bf16_for_cpu = False
+    tiny.on_plain_4bit_kernels(model)
     tokenizer, errors = AutoTokenizer.from_pretrained(base), []
     for prompt in PROMPTS:
         [result] = runtime.predict([{"prompt": prompt, "max_tokens": 4, "ignore_eos": True, "logprobs": 0}])
