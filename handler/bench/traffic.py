@@ -36,7 +36,7 @@ class Traffic:
             if output == "transcript":
                 fields["max_tokens"] = self.max_tokens
             if output == "span":
-                fields = {"context": fields["prompt"], "question": passage(draw, 8)}
+                fields = {"context": fields["prompt"], "question": passage(draw, min(8, words))}
             if output == "text":
                 fields |= {"max_tokens": self.max_tokens, "ignore_eos": True, "stream": True}
             fields = {name: value for name, value in (fields | self.parameters).items() if value is not None}

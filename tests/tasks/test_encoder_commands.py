@@ -59,7 +59,7 @@ def test_a_merged_export_answers_a_batch_job_as_the_adapter_does(trained, tmp_pa
     assert marula("export", base, "--adapter", adapter, "--merge", "-o", tmp_path / "merged") == 0
     # What `bench` and `deploy` send.
     instances = [
-        *next(Traffic(task.name, words=4).bodies())["instances"],
+        *next(Traffic(task.name, words=2).bodies())["instances"],
         {"prompt": "Hello"} | task.quick_options,
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, instances)))
