@@ -59,6 +59,8 @@ def start(container, emulator, **variables):
     """Run the image's own entry point and command, as its own user."""
     config = json.loads(buildah("inspect", "--type", "image", IMAGE))["OCIv1"]["config"]
     variables |= {"STORAGE_EMULATOR_HOST": emulator, "NO_GCE_CHECK": "true", "HF_HUB_OFFLINE": 1}
+    # The reference is float32, and `auto` is bfloat16 on some CPUs.
+    variables |= {"MARULA_PRECISION": "float32"}
     command = ["buildah", "run", *(f"--env={name}={value}" for name, value in variables.items()), container]
     with tempfile.TemporaryDirectory() as folder:
         server = Server([*command, *config["Entrypoint"], *config["Cmd"]], Path(folder))
