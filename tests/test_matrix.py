@@ -202,6 +202,12 @@ def diffusion(tmp_path_factory):
 @every_precision
 @pytest.mark.parametrize("mode", [None, "int8"])
 def test_text_to_image(diffusion, mode, precision):
+    wide, own = (
+        torch.randn(64, generator=torch.Generator().manual_seed(0), dtype=each).float()
+        for each in (torch.float32, getattr(torch, precision))
+    )
+    if (wide - own).abs().max() > 0.1:
+        pytest.skip("this torch draws other noise in 16 bits than in float32, which the reference is in")
     base, adapters, images = diffusion
     with serving(base, adapters, mode, precision) as runtime:
         results = runtime.predict([INSTANCE | {"adapter": name} for name in ADAPTERS])
