@@ -11,6 +11,8 @@ from torch import Tensor
 
 _LIBC = ctypes.CDLL(None)
 _HUGE_PAGE = 2 * 1024 * 1024
+# glibc's thresholds follow freed blocks of less than 32 MiB.
+_LARGEST_COUNTED_BLOCK = 31 * 1024 * 1024
 
 
 def reserve(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> Tensor:
@@ -25,6 +27,15 @@ def reserve(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> T
         with contextlib.suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return data[start : start + size].view(dtype).view(shape)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed activations, up to 62 MiB of it.
+
+    It gives the system whatever exceeds twice the largest block that was ever freed, as mallopt(3) says.
+    That happens after nearly every layer, and the page faults take a quarter of a small model's time.
+    """
+    torch.empty(_LARGEST_COUNTED_BLOCK, dtype=torch.uint8)
 
 
 def trim_heap() -> None:

@@ -16,6 +16,7 @@ from ..adapters.merging import MergedAdapter, merge_adapter
 from ..descriptions import TaskDescription
 from ..errors import ModelError
 from ..kernels.linear import pack_linears
+from ..kernels.memory import keep_freed_memory
 from ..quantization.base import QuantizationMode, choose_mode, stored_config
 from ..storage import FolderSource
 from ..transformers_internals import weight_conversions
@@ -105,6 +106,7 @@ def load(
     if half_type:
         widen(model, spec)
     read.mapped.detach(model)
+    keep_freed_memory()
     return LoadedModel(model, mode.name, parameter_count, read.lacking, merged)
 
 
