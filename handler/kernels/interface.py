@@ -16,7 +16,10 @@ LORA_ENTRY = 7
 
 Activation = Literal["silu", "gelu_tanh"]
 # Each is x * sigmoid(x * (linear + cubic * x * x)), with these two terms.
-ACTIVATION_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (sqrt(8 / pi), sqrt(8 / pi) * 0.044715)}
+ACTIVATION_TERMS: dict[Activation, tuple[float, float]] = {
+    "silu": (1.0, 0.0),
+    "gelu_tanh": (sqrt(8 / pi), sqrt(8 / pi) * 0.044715),
+}
 
 
 @dataclass

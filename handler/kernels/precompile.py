@@ -31,6 +31,7 @@ def precompile() -> None:
 
     operations.fused_add_rms_norm(x, None, x[0], 1e-6)
     operations.act_and_mul(x, "silu")
+    operations.fused_add_layer_norm(x, operations.gelu(x.clone()), x[0], x[0], 1e-6)
     zero, one_row = torch.zeros(1, dtype=torch.int32), torch.tensor([[0, 0, 1]], dtype=torch.int32)
     operations.add_lora(x, x, torch.zeros(1, 1, LORA_ENTRY, dtype=torch.int64), one_row, 1)
     for dtype in (torch.float32, torch.bfloat16):

@@ -1,5 +1,6 @@
 """Attention over texts that lie end to end in one row, each of which sees only itself."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -83,10 +84,10 @@ def _attention(
     value: Tensor,
     mask: Any,
     *,
-    marula_batch: UnpaddedBatch,
+    marula_attend: Callable[..., Tensor],
     **options: Any,
 ) -> tuple[Tensor, None]:
-    return marula_batch.attend(query, key, value, options.get("scaling")), None
+    return marula_attend(query, key, value, options.get("scaling")), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ...adapters.bank import AdapterBank
 from ...errors import MarulaError
@@ -51,10 +53,14 @@ class SinglePassExecutor(Generic[Key]):
         with torch.inference_mode(), unrounded_inputs():
             alone = [self.padded([text])[0] for text in samples]
             self._pads = bool(first_working([lambda: self._checked(self.padded, samples, alone)], []))
-            self.unpadded = first_working([lambda: self._checked_unpadded(samples, alone)], reasons)
+            fusings = (True, False) if self._device_type == "cpu" else (False,)
+            ways = [partial(self._checked_unpadded, samples, alone, fuse) for fuse in fusings]
+            self.unpadded = first_working(ways, reasons)
         self.batching = "packed" if self.unpadded else "padded" if self._pads else "equal-length"
-        self._reason = next(iter(reasons), None)
-        if self._reason:
+        self._reason = reasons[-1] if reasons else None
+        if self._reason and self.unpadded:
+            log.warning("Running the model's plain layers, which are slower. Once fused, %s", self._reason)
+        elif self._reason:
             log.warning(
                 "Running %s batches, which are slower. Without padding, %s", self.batching, self._reason
             )
@@ -123,16 +129,20 @@ class SinglePassExecutor(Generic[Key]):
         require_same(torch.cat(model(samples)).flatten(), torch.cat(alone).flatten(), self._exact)
         return model
 
-    def _checked_unpadded(self, samples: Sequence[Text], alone: list[Tensor]) -> UnpaddedModel:
+    def _checked_unpadded(self, samples: Sequence[Text], alone: list[Tensor], fuse: bool) -> UnpaddedModel:
         if attention_of(self.padded.config) != "sdpa":
             raise Unsupported("its attention would be lost, as it is not the standard one")
-        unpadded, states = UnpaddedModel(self.padded), []
+        unpadded, states = UnpaddedModel(self.padded, samples[0] if fuse else None), []
         if not self.padded.readout.per_token:
             self._require_one_pooled_token(unpadded, samples[0], alone[0])
-        # A view shares its original's hooks.
-        with unpadded.last_layer.register_forward_pre_hook(lambda _, args: states.append(args[0][0])):
+
+        def keeping_inputs(layer: nn.Module) -> RemovableHandle:
+            return layer.register_forward_pre_hook(lambda _, args: states.append(args[0][0]))
+
+        with keeping_inputs(unpadded.last_layer):
             for text in samples:
                 self.padded([text])
+        with keeping_inputs(unpadded.last_in_trunk):
             self._checked(unpadded, samples, alone)
         # The outputs of a head that only an adapter supplies are random, and could hide a difference.
         require_same(states[-1].flatten(), torch.cat(states[:-1]).flatten(), self._exact)

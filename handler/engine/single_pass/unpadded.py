@@ -7,7 +7,7 @@ the model's own final norm, pooler and head.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,9 @@ from .inputs import Text
 from .padded import PaddedModel
 from .views import StandIn, view_of
 
+if TYPE_CHECKING:
+    from .fused import FusedLayers
+
 
 class UnpaddedModel:
     """It suits only some models: compare it with `padded` before trusting it."""
@@ -28,7 +31,8 @@ class UnpaddedModel:
     _one_row_each: list[tuple[Adapter | None, int]]
     _pooled_states: Tensor
 
-    def __init__(self, padded: PaddedModel) -> None:
+    def __init__(self, padded: PaddedModel, traced: Text | None) -> None:
+        """With a text to trace, the layers are fused if they are of a known kind."""
         self._padded, self._readout, self._bank = padded, padded.readout, padded.bank
         model, config = padded.model, padded.config
         stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList))
@@ -45,14 +49,34 @@ class UnpaddedModel:
         # A pooler takes one token of each row, so it is no part of the trunk.
         pooler = getattr(model.base_model, "pooler", None)
         swaps: dict[nn.Module, nn.Module | None] = {pooler: None} if isinstance(pooler, nn.Module) else {}
-        if self._readout.per_token:
-            self._trunk = view_of(model, swaps)
-            return
-        late = {each: StandIn(each, self._on_pooled_tokens) for each in _beside_attention(self.last_layer)}
-        swaps[self.last_layer] = StandIn(view_of(self.last_layer, late), self._run_last_layer)
-        self._trunk = view_of(model.base_model, swaps)
-        given = StandIn(self.last_layer, lambda *_, **__: self._pooled_states)
-        self._head = view_of(model, {layers: nn.ModuleList([given])})
+        self.fused = (
+            self._fuse(list(layers if self._readout.per_token else layers[:-1]), traced) if traced else None
+        )
+        swaps |= self.fused.stand_ins if self.fused else {}
+        if not self._readout.per_token:
+            late = {
+                each: StandIn(each, self._on_pooled_tokens) for each in _beside_attention(self.last_layer)
+            }
+            swaps[self.last_layer] = StandIn(view_of(self.last_layer, late), self._run_last_layer)
+            given = StandIn(self.last_layer, lambda *_, **__: self._pooled_states)
+            self._head = view_of(model, {layers: nn.ModuleList([given])})
+        self._trunk = view_of(model if self._readout.per_token else model.base_model, swaps)
+        self.last_in_trunk = swaps.get(self.last_layer) or self.last_layer
+
+    def _fuse(self, layers: list[nn.Module], traced: Text) -> "FusedLayers | None":
+        if not any(isinstance(each, nn.LayerNorm) for each in self.last_layer.modules()):
+            return None
+        from .fused import FusedLayers
+
+        model, inputs = self._padded.model.base_model, self._inputs([traced], [len(traced)])
+        with attending_by(self._padded.config, ATTENTION):
+            fused = FusedLayers(
+                model,
+                layers,
+                lambda attend: model(**inputs, marula_attend=attend),
+                lambda *args: self._batch.attend(*args),
+            )
+        return fused if fused.stand_ins else None
 
     def __call__(self, texts: Sequence[Text]) -> list[Tensor]:
         lengths = [self._tokens_that_count(text) for text in texts]
@@ -62,9 +86,11 @@ class UnpaddedModel:
         self._batch = UnpaddedBatch(lengths, self._causal, self._device, self.text_by_text, pooled)
         adapters = [text.adapter for text in texts]
         self._one_row_each = [(adapter, 1) for adapter in adapters]
+        if self.fused:
+            self.fused.begin(adapters)
         with attending_by(self._padded.config, ATTENTION):
             with self._bank.route(zip(adapters, lengths, strict=True)):
-                output = self._trunk(**inputs, marula_batch=self._batch)
+                output = self._trunk(**inputs, marula_attend=self._batch.attend)
             if self._readout.per_token:
                 rows = self._readout.read(output)[0].split(lengths)
                 return [text.output(own) for text, own in zip(texts, rows, strict=True)]

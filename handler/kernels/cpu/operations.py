@@ -99,6 +99,21 @@ def act_and_mul(gate_and_up: Tensor, activation: Activation) -> Tensor:
     return out
 
 
+def fused_add_layer_norm(
+    residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> Tensor:
+    """The layer norm of their sum, written over `update`."""
+    addresses = (residual.data_ptr(), update.data_ptr(), weight.data_ptr(), bias.data_ptr())
+    rows.fused_add_layer_norm(*addresses, *update.shape, float(eps))
+    return update
+
+
+def gelu(x: Tensor) -> Tensor:
+    """In place."""
+    rows.gelu(x.data_ptr(), *x.shape)
+    return x
+
+
 def repack_lora(a: Tensor, b: Tensor) -> None:
     # One buffer with room to spare, because a tile reads a whole panel, past the end of `a`.
     memory = torch.zeros(a.numel() + b.numel() + PANEL, dtype=torch.float32)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from .scalars import floats, sigmoid
+from .scalars import floats, normal_cdf, sigmoid
 from .target import kernel, routine
 
 
@@ -56,3 +56,42 @@ def act_and_mul(gate_and_up: int, out: int, rows: int, width: int, linear: float
     else:
         for row in prange(rows):
             _act_and_mul_row(gate_and_up, out, np.int64(row), width, np.float32(linear), np.float32(cubic))
+
+
+@routine
+def _fused_add_layer_norm_row(
+    residual: Any, total: Any, weight: Any, bias: Any, width: int, eps: float
+) -> None:
+    mean = squares = np.float32(0)
+    for index in range(width):
+        total[index] += residual[index]
+        mean += total[index]
+    mean /= np.float32(width)
+    for index in range(width):
+        squares += (total[index] - mean) * (total[index] - mean)
+    factor = np.float32(1 / np.sqrt(squares / width + eps))
+    for index in range(width):
+        total[index] = (total[index] - mean) * factor * weight[index] + bias[index]
+
+
+@kernel
+def fused_add_layer_norm(
+    residual: int, update: int, weight: int, bias: int, rows: int, width: int, eps: float
+) -> None:
+    for row in prange(rows):
+        offset = 4 * width * np.int64(row)
+        _fused_add_layer_norm_row(
+            floats(residual + offset), floats(update + offset), floats(weight), floats(bias), width, eps
+        )
+
+
+@routine
+def _gelu_row(row: Any, width: int) -> None:
+    for index in range(width):
+        row[index] *= normal_cdf(row[index])
+
+
+@kernel
+def gelu(x: int, rows: int, width: int) -> None:
+    for row in prange(rows):
+        _gelu_row(floats(x + 4 * width * np.int64(row)), width)

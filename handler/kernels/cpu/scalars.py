@@ -99,3 +99,17 @@ def exp(value: Any) -> Any:
 @routine
 def sigmoid(value: Any) -> Any:
     return ONE / (ONE + exp(-value))
+
+
+# Abramowitz and Stegun's 26.2.17, with the density's constant factor in the terms. It errs by under 1e-7.
+_P, _HALF = np.float32(0.2316419), np.float32(0.5)
+_B1, _B2, _B3, _B4, _B5 = (
+    np.array([0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429]) / np.sqrt(2 * np.pi)
+).astype(np.float32)
+
+
+@routine
+def normal_cdf(value: Any) -> Any:
+    t = ONE / (ONE + _P * abs(value))
+    tail = t * (_B1 + t * (_B2 + t * (_B3 + t * (_B4 + t * _B5)))) * exp(-_HALF * value * value)
+    return tail if value < 0 else ONE - tail

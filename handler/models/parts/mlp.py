@@ -1,5 +1,6 @@
 """Gated MLPs, shared experts among them."""
 
+from functools import partial
 from typing import Self
 
 import torch
@@ -9,7 +10,7 @@ from ...kernels.interface import ACTIVATION_TERMS, Activation
 from .base import Part
 from .context import ForwardContext
 from .projection import Projections
-from .trace import ModuleCall, same
+from .trace import ModuleCall, computes, same
 
 
 class GatedMlp(Part):
@@ -50,11 +51,6 @@ def _activate(x: Tensor, activation: Activation) -> Tensor:
 
 
 def _activation_of(call: ModuleCall) -> Activation | None:
-    if call.tensor_arguments != 1 or next(call.module.parameters(), None) is not None:
-        return None
-    # Large values would show a clamp, and small ones tell GELU from its approximation.
-    probes = [torch.linspace(-end, end, 64, device=call.input.device) for end in (4, 1000)]
-    names: tuple[Activation, ...] = ("silu", "gelu_tanh")
     return next(
-        (name for name in names if all(same(_activate(x, name), call.module(x)) for x in probes)), None
+        (name for name in ACTIVATION_TERMS if computes(call, partial(_activate, activation=name))), None
     )

@@ -126,3 +126,12 @@ def same(found: Tensor | None, expected: Tensor | None) -> bool:
     tolerance = max(1e-5, 2 * torch.finfo(expected.dtype).eps)
     wanted = expected.flatten().float()
     return bool((found.flatten().to(wanted) - wanted).norm() <= tolerance * wanted.norm())
+
+
+def computes(call: ModuleCall, activation: Callable[[Tensor], Tensor]) -> bool:
+    """Whether the call's module is this activation function."""
+    if call.tensor_arguments != 1 or next(call.module.parameters(), None) is not None:
+        return False
+    # Large values would show a clamp, and small ones tell GELU from its approximation.
+    probes = [torch.linspace(-end, end, 64, device=call.input.device) for end in (4, 1000)]
+    return all(same(activation(x), call.module(x)) for x in probes)

@@ -1,0 +1,70 @@
+"""Which encoders get fused layers, and that those answer as the plain ones do."""
+
+import pytest
+import torch
+
+from marula.kernels.cpu import operations
+from marula.models.parts.encoder_layer import EncoderLayer
+from tests.tiny_classifiers import classifier, classifier_lora, reference_scores
+from tests.tiny_encoders import start
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+INSTANCES = [{"prompt": "The fruit is ripe."}, {"prompt": "Elephants walk a long way for it."}]
+
+
+def assert_scores(runtime, instances, expected, tolerance=2e-4):
+    for result, scores in zip(runtime.predict(instances), expected, strict=True):
+        assert result["scores"] == pytest.approx(scores, abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shape", "fused"),
+    [
+        ("bert", {}, True),
+        ("bert", {"hidden_act": "gelu_new"}, True),
+        ("bert", {"hidden_act": "gelu_10", "initializer_range": 2.0}, True),
+        ("distilbert", {"activation": "relu"}, True),
+        ("xlm-roberta", {}, True),
+        ("electra", {}, True),
+        ("roberta-prelayernorm", {}, False),
+        ("gpt2", {}, False),
+    ],
+)
+def test_post_norm_layers_are_fused(model_type, shape, fused, tmp_path):
+    folder = classifier(tmp_path, model_type, num_hidden_layers=3, **shape)
+    runtime = start(folder)
+    assert runtime.describe()["engine"]["reason"] is None
+    assert (runtime.task.executor.unpadded.fused is not None) == fused
+    assert_scores(runtime, INSTANCES, reference_scores(folder, INSTANCES), 2e-3 if shape else 2e-4)
+
+
+@pytest.mark.parametrize("settings", [{"precision": "bfloat16"}, {"quantization": "int8"}])
+def test_narrow_weights_are_fused(settings, tmp_path):
+    folder = classifier(tmp_path, num_hidden_layers=3)
+    runtime = start(folder, **settings)
+    assert runtime.task.executor.unpadded.fused
+    assert_scores(runtime, INSTANCES, reference_scores(folder, INSTANCES), 0.03)
+
+
+@pytest.mark.parametrize("saved", [[], ["LayerNorm"]])
+def test_an_adapter_keeps_them_unless_it_trained_a_norm(saved, tmp_path, monkeypatch):
+    base = classifier(tmp_path / "base")
+    trained = classifier_lora(base, tmp_path / "lora", modules_to_save=saved)
+    runtime, calls = start(base, adapters={"lora": str(tmp_path / "lora")}), []
+    run = EncoderLayer.run
+    monkeypatch.setattr(EncoderLayer, "run", lambda *args: calls.append(1) or run(*args))
+    mixed = [INSTANCES[0], INSTANCES[1] | {"adapter": "lora"}]
+    expected = reference_scores(base, INSTANCES[:1]) + reference_scores(base, INSTANCES[1:], trained)
+    assert_scores(runtime, mixed, expected)
+    assert bool(calls) != bool(saved)
+
+
+def test_layers_that_answer_wrongly_are_dropped_with_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(operations, "gelu", torch.relu)
+    folder = classifier(tmp_path)
+    runtime = start(folder)
+    assert "plain layers" in caplog.text
+    assert runtime.describe()["batching"] == "packed"
+    assert "differ" in runtime.describe()["engine"]["reason"]
+    assert_scores(runtime, INSTANCES, reference_scores(folder, INSTANCES))
