@@ -45,7 +45,8 @@ def _advance_chunk(
 ) -> tuple[tl.tensor, tl.tensor]:
     """`portable_recurrent._advance` for one head. The state is [keys, values]; the rest is by row."""
     t, s = tl.arange(0, 1 << LEVELS)[:, None], tl.arange(0, 1 << LEVELS)[None, :]
-    since_start = tl.exp(tl.cumsum(log_decay, 0))
+    # A masked sum, as Triton 3.6 cannot compile a cumsum of one column.
+    since_start = tl.exp(tl.sum(tl.where(t <= s, log_decay, 0.0), 0))[:, None]
     until_end = tl.exp(tl.sum(tl.where(t > s, log_decay, 0.0), 0))[:, None]
     between = tl.where(t >= s, tl.exp(tl.cumsum(tl.where(t > s, log_decay, 0.0), 0)), 0.0)
     overlaps = tl.where(t > s, rate * between * tl.dot(key, tl.trans(key), input_precision=PRECISION), 0.0)
