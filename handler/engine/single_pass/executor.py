@@ -54,7 +54,7 @@ class SinglePassExecutor(Generic[Key]):
             alone = [self.padded([text])[0] for text in samples]
             self._pads = bool(first_working([lambda: self._checked(self.padded, samples, alone)], []))
             fusings = (True, False) if self._device_type == "cpu" else (False,)
-            ways = [partial(self._checked_unpadded, samples, alone, fuse) for fuse in fusings]
+            ways = [partial(self._checked_unpadded, samples, fuse) for fuse in fusings]
             self.unpadded = first_working(ways, reasons)
         self.batching = "packed" if self.unpadded else "padded" if self._pads else "equal-length"
         self._reason = reasons[-1] if reasons else None
@@ -129,19 +129,20 @@ class SinglePassExecutor(Generic[Key]):
         require_same(torch.cat(model(samples)).flatten(), torch.cat(alone).flatten(), self._exact)
         return model
 
-    def _checked_unpadded(self, samples: Sequence[Text], alone: list[Tensor], fuse: bool) -> UnpaddedModel:
+    def _checked_unpadded(self, samples: Sequence[Text], fuse: bool) -> UnpaddedModel:
         if attention_of(self.padded.config) != "sdpa":
             raise Unsupported("its attention would be lost, as it is not the standard one")
         unpadded, states = UnpaddedModel(self.padded, samples[0] if fuse else None), []
+        # A text longer than the sliding window never runs unpadded, and would differ here.
+        samples = [text.cut(unpadded.longest_text) for text in samples]
         if not self.padded.readout.per_token:
-            self._require_one_pooled_token(unpadded, samples[0], alone[0])
+            self._require_one_pooled_token(unpadded, samples[0], self.padded(samples[:1])[0])
 
         def keeping_inputs(layer: nn.Module) -> RemovableHandle:
             return layer.register_forward_pre_hook(lambda _, args: states.append(args[0][0]))
 
         with keeping_inputs(unpadded.last_layer):
-            for text in samples:
-                self.padded([text])
+            alone = [self.padded([text])[0] for text in samples]
         with keeping_inputs(unpadded.last_in_trunk):
             self._checked(unpadded, samples, alone)
         # The outputs of a head that only an adapter supplies are random, and could hide a difference.

@@ -1,7 +1,7 @@
 """What a task hands to the single-pass executor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +19,9 @@ class Text:
 
     def output(self, rows: Tensor) -> Tensor:
         return (self.pool(rows.float()) if self.pool else rows.float()).cpu()
+
+    def cut(self, length: int | None) -> "Text":
+        return replace(self, ids=self.ids[:length], type_ids=self.type_ids and self.type_ids[:length])
 
     def __len__(self) -> int:
         return len(self.ids)

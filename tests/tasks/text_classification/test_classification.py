@@ -34,6 +34,7 @@ MODELS = {
     "roberta": ("roberta", {}, "packed"),
     "electra": ("electra", {}, "packed"),
     "modernbert": ("modernbert", {"local_attention": 64, "classifier_pooling": "cls"}, "packed"),
+    "narrow window": ("modernbert", {"local_attention": 16, "classifier_pooling": "cls"}, "packed"),
     "mean pooling": ("modernbert", {"classifier_pooling": "mean"}, "padded"),
     "albert": ("albert", {}, "padded"),
     "deberta": ("deberta-v2", {"relative_attention": True, "pooler_hidden_size": 32}, "padded"),
