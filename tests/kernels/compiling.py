@@ -138,13 +138,19 @@ def report():
             (describe(*launch), compiler.shared_memory(*launch)) for launch in compiler.launches.values()
         ]
         functions |= compiler.functions
-    compiler = record_launches("sm90", "attention")
-    sample = next(each for each in compiler.launches.values() if each[0].name == "attend")
+    compiler = record_launches("sm90", "[ar]*")
+    # The chunked delta rule has a scan, which only Triton's later passes can fail on.
+    samples = [
+        next(each for each in compiler.launches.values() if re.search(pattern, describe(*each)))
+        for pattern in (r"\.attend ", r"\.recur .* LEVELS=[1-9]")
+    ]
     return {
         "shared_memory": shared_memory,
         "limits": {card: limits.shared_memory for card, limits in CARDS.items()},
         "unreached": sorted(set(all_kernels()) - functions),
-        "sample": [compiler.lay_out(*sample)[0], compiler.compile(*sample).metadata.shared],
+        "samples": [
+            (compiler.lay_out(*each)[0], compiler.compile(*each).metadata.shared) for each in samples
+        ],
     }
 
 

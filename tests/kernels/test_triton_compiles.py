@@ -33,5 +33,5 @@ def test_no_kernel_is_left_out(report):
 
 
 def test_stopping_early_gives_the_figure_of_a_whole_compilation(report):
-    early, whole = report["sample"]
-    assert early == whole > 0
+    early, whole = zip(*report["samples"], strict=True)
+    assert early == whole and all(whole)
