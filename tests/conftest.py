@@ -80,3 +80,23 @@ def save_adapter():
         return str(folder)
 
     return save_adapter
+
+
+@pytest.fixture
+def fp8_tensor_cores(monkeypatch):
+    """A CPU multiplies FP8 weights as an H100 does, after rounding the inputs."""
+    import torch
+
+    from marula.kernels import device_gemm
+    from marula.torch_internals import fp8_mm
+
+    def scaling_afterwards(x, x_scales, codes, scales, bias):
+        # The meta device checks the arguments as CUDA does.
+        fp8_mm(*(each if each is None else each.to("meta") for each in (x, x_scales, codes, scales, bias)))
+        out = x.float() @ codes.float().T * x_scales * scales
+        return (out if bias is None else out + bias).bfloat16()
+
+    monkeypatch.setattr(device_gemm, "_has_fp8_tensor_cores", lambda device: True)
+    # Earlier releases take a scale for each row only on CUDA.
+    if torch.__version__ < "2.13":
+        monkeypatch.setattr(device_gemm, "fp8_mm", scaling_afterwards)

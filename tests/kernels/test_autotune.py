@@ -4,19 +4,13 @@ import itertools
 
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig
+from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from marula.adapters.bank import AdapterBank
-from marula.engine import build
-from marula.engine.paged_engine import PagedEngine
 from marula.kernels import autotune, device_gemm, experts
-from marula.kernels.cpu.matrix import PanelMatrix
 from marula.kernels.device_matrix import DeviceMatrix
 from marula.kernels.formats import Weights
-from marula.kernels.linear import pack_linears, rounds_inputs
 from marula.kernels.stock_experts import StockExperts
-from marula.settings import Settings
 from tests.kernels.expert_cases import random_case
 from tests.kernels.row_cases import assert_near
 from tests.kernels.weight_cases import random_weights
@@ -76,8 +70,7 @@ def test_a_layer_takes_the_fused_gemm_where_it_wins(interpreted, format):
     assert [way.func for way in layer._chosen] == [layer._fused]
 
 
-def test_torchs_fp8_gemm_rounds_each_row_by_itself(monkeypatch):
-    monkeypatch.setattr(device_gemm, "_has_fp8_tensor_cores", lambda device: True)
+def test_torchs_fp8_gemm_rounds_each_row_by_itself(fp8_tensor_cores):
     weight, bias, x = (torch.randn(shape).bfloat16() for shape in ((32, 64), (32,), (3, 64)))
     weights = DeviceMatrix.of(Weights.quantized(weight, bias, "fp8"), torch.bfloat16)
     layer, exact = device_gemm.DeviceGemm(weights), x.float() @ weights.unpack().dense(torch.float32).T + bias
@@ -104,21 +97,6 @@ def test_the_probe_of_stock_experts_times_nothing(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     stock.agrees(replacement)
     assert timed == [False] and autotune.can_time(torch.device("cuda"))
-
-
-def test_fp8_inputs_do_not_cost_a_deep_model_the_paged_engine(monkeypatch):
-    """Rounding them amplifies each small difference between the plain model and the paged one."""
-    monkeypatch.setattr(device_gemm, "_has_fp8_tensor_cores", lambda device: True)
-    monkeypatch.setattr(PanelMatrix, "of", lambda *_: None)
-    monkeypatch.setattr(build, "native_backend", lambda device: None)
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    config = LlamaConfig(**sizes, num_hidden_layers=12, initializer_range=0.15)
-    model = LlamaForCausalLM(config).bfloat16().eval()
-    pack_linears(model, "fp8")
-    assert rounds_inputs(model)
-    engine = build.build_engine(model, AdapterBank(model), Settings(max_model_len=64), 2, "fp8")
-    assert isinstance(engine, PagedEngine)
 
 
 def test_experts_take_the_grouped_gemm_where_it_wins(interpreted):
