@@ -1,9 +1,11 @@
 """The private parts of torch that Marula uses. They have no public equal in every supported release."""
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 __all__ = ["tree_map_only"]
@@ -13,6 +15,20 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 def tensor_without_storage(cls: Any, shape: tuple[int, ...], like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def viewed_tensor(view: Tensor) -> Tensor | None:
+    """The tensor that a view was made from, and keeps alive."""
+    return view._base
+
+
+def copy_with_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """A shallow copy with some other parameters or buffers. The original keeps its own."""
+    twin = copy.copy(module)
+    twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
+    for name, tensor in tensors.items():
+        setattr(twin, name, nn.Parameter(tensor, False) if name in twin._parameters else tensor)
+    return twin
 
 
 def has_avx512_bfloat16() -> bool:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def attention_of(config: Any) -> str:
@@ -39,6 +39,19 @@ def weight_conversions(model: Any) -> list[Any]:
 def modules_kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
     in_float16 = model._keep_in_fp32_modules if dtype == torch.float16 else None
     return {*(model._keep_in_fp32_modules_strict or ()), *(in_float16 or ())}
+
+
+def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    """What stock experts compute between their two projections."""
+    gated: Tensor = experts._apply_gate(gate_up)
+    return gated
+
+
+def has_stock_decoding(tokenizer: Any) -> bool:
+    """Whether its class leaves decoding to the Rust tokenizer, apart from the clean-up of spaces."""
+    from transformers import TokenizersBackend
+
+    return type(tokenizer)._decode is TokenizersBackend._decode
 
 
 def device_hook(module: nn.Module) -> Any:

@@ -1,16 +1,14 @@
 """Each private part of transformers and accelerate still means what Marula takes it to mean."""
 
 import copy
-import re
-from pathlib import Path
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, ByT5Tokenizer
 
-import marula
 from marula import transformers_internals as internals
 from tests import tiny
+from tests.sources import modules_matching
 
 
 def skeleton(model_type, auto_class=AutoModelForCausalLM):
@@ -37,6 +35,17 @@ def test_a_load_lists_its_conversions(tmp_path):
     )
 
 
+def test_the_gate_of_stock_experts():
+    experts, gate_up = skeleton("mixtral").model.layers[0].mlp.experts, torch.tensor([[1.0, -2.0, 3.0, 4.0]])
+    expected = torch.nn.functional.silu(gate_up[:, :2]) * gate_up[:, 2:]
+    torch.testing.assert_close(internals.apply_gate(experts, gate_up), expected)
+
+
+def test_which_tokenizers_decode_in_their_own_way(tiny_llama):
+    assert internals.has_stock_decoding(AutoTokenizer.from_pretrained(tiny_llama))
+    assert not internals.has_stock_decoding(ByT5Tokenizer())
+
+
 def test_a_copy_gets_a_device_hook_of_its_own():
     original = add_hook_to_module(torch.nn.Identity(), AlignDevicesHook("meta"))
     twin = copy.copy(original)
@@ -47,7 +56,5 @@ def test_a_copy_gets_a_device_hook_of_its_own():
 
 
 def test_no_other_module_uses_them():
-    private = r'[."]_(attn_impl|can_set_attn|keys_to_ignore|weight_conv|keep_in_fp32|hf_hook|old_forward)'
-    sources = Path(marula.__file__).parent.rglob("*.py")
-    users = [path.name for path in sources if re.search(private, path.read_text())]
-    assert users == ["transformers_internals.py"]
+    names = "attn_impl|can_set_attn|keys_to_ignore|weight_conv|keep_in_fp32|apply_gate|hf_hook|old_forward"
+    assert modules_matching(rf'[."]_({names})|(?<!self)\._decode\b') == {"transformers_internals.py"}

@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from ..torch_internals import copy_with_tensors
 from .tensors import Tensors
 
 
@@ -27,12 +28,9 @@ def features(module: Any) -> tuple[int, int]:
 
 def with_tensors(module: nn.Module, tensors: Tensors) -> nn.Module:
     """A twin of a leaf module, such as a norm or an embedding, that has other tensors."""
-    twin = copy.copy(module)
+    twin = copy_with_tensors(module, tensors)
     # accelerate's dispatch leaves a `forward` that is bound to the original.
     vars(twin).pop("forward", None)
-    twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
-    for name, tensor in tensors.items():
-        setattr(twin, name, nn.Parameter(tensor, False) if name in twin._parameters else tensor)
     return twin
 
 

@@ -88,7 +88,7 @@ def _untie(model: nn.Module) -> None:
     """A merge into one of two tied weights must not reach the other."""
     seen: set[int] = set()
     for module in model.modules():
-        weight = module._parameters.get("weight")
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
         if weight is not None and weight.data_ptr() in seen:
             module.weight = nn.Parameter(weight.clone(), requires_grad=False)
         elif weight is not None:

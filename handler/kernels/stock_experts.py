@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..transformers_internals import apply_gate
 from .autotune import untimed
 from .device_gemm import sample_rows
 from .experts import InputScaledMoe, PackedExperts
@@ -58,7 +59,7 @@ class StockExperts:
         if not getattr(experts, "has_gate", False) or getattr(experts, "has_post_expert_norm", False):
             return None
         # With one gate and one `up`, both layouts are the same.
-        gate = fit_gate(lambda gate, up: experts._apply_gate(torch.cat((gate, up), dim=-1)))
+        gate = fit_gate(lambda gate, up: apply_gate(experts, torch.cat((gate, up), dim=-1)))
         return gate and cls(module, experts, gate, experts.is_transposed, not experts.is_concatenated)
 
     def path(self, name: str) -> str:

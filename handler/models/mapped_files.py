@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.memory import release_mapped_pages
+from ..torch_internals import viewed_tensor
 
 _PIECE = 2**22
 
@@ -40,7 +41,7 @@ class MappedFiles:
                     copies[place] = _copy(mapped)
                 tensor.data = copies[place]
         # A view keeps the tensor that it was made from alive, and that would keep the file mapped.
-        for base in (tensor._base for tensor in tensors):
+        for base in map(viewed_tensor, tensors):
             if base is not None and base.untyped_storage().data_ptr() in self._storages:
                 base.data = base.new_empty(0)
         self._storages.clear()

@@ -81,7 +81,7 @@ class Holders(Steps):
             elif name not in quantized or name in {each.path(at) for at, each in self.experts.items()}:
                 continue
             elif type(module) in (nn.Linear, Conv1D) or (
-                isinstance(module, nn.Linear) and not module._modules
+                isinstance(module, nn.Linear) and not list(module.children())
             ):
                 inputs, outputs = module.weight.shape[:: 1 if isinstance(module, Conv1D) else -1]
                 model.set_submodule(name, self._holder(stored[name], inputs, outputs, module.bias))

@@ -77,12 +77,10 @@ def _hollow_model(auto_class: Any, config: Any) -> Any:
     """Each tensor is a view of one number: it takes no memory, yet unlike a meta tensor it can be read."""
     with torch.device("meta"):
         model = auto_class.from_config(config, dtype=torch.float32)
+    own = {"recurse": False, "remove_duplicate": False}
     for module in model.modules():
-        for tensors in (module._parameters, module._buffers):
-            for name, tensor in tensors.items():
-                if tensor is not None:
-                    filled = torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
-                    tensors[name] = (
-                        torch.nn.Parameter(filled, False) if tensors is module._parameters else filled
-                    )
+        for name, tensor in [*module.named_parameters(**own), *module.named_buffers(**own)]:
+            filled = torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            setattr(module, name, torch.nn.Parameter(filled, False) if is_parameter else filled)
     return model

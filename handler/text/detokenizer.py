@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from transformers import TokenizersBackend
+from ..transformers_internals import has_stock_decoding
 
 _BROKEN = "\ufffd"
 # transformers' clean-up removes the space from patterns up to this long, such as " n't".
@@ -35,7 +35,7 @@ def _cleans_up(tokenizer: Any) -> bool:
 
 def quickest_decoder(tokenizer: Any) -> Any:
     """Where transformers adds nothing to the Rust decoder, going round it saves most of the time."""
-    adds_nothing = type(tokenizer)._decode is TokenizersBackend._decode and not _cleans_up(tokenizer)
+    adds_nothing = has_stock_decoding(tokenizer) and not _cleans_up(tokenizer)
     return tokenizer.backend_tokenizer if adds_nothing else tokenizer
 
 

@@ -1,16 +1,14 @@
 """Compiled kernels are kept by the content of their sources."""
 
 import importlib
-import re
 import shutil
 import sys
-from pathlib import Path
 
 import numba
 import pytest
 
-import marula
 from marula.kernels.cpu import numba_internals
+from tests.sources import modules_matching
 
 SOURCES = {
     "__init__.py": "",
@@ -73,6 +71,4 @@ def test_the_cpu_has_features():
 
 
 def test_no_other_module_uses_the_private_api():
-    sources = Path(marula.__file__).parent.rglob("*.py")
-    users = [path.name for path in sources if re.search(r"numba\.core|numba import core", path.read_text())]
-    assert users == ["numba_internals.py"]
+    assert modules_matching(r"numba\.core|numba import core") == {"numba_internals.py"}

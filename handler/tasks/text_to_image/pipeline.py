@@ -10,9 +10,9 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING, _get_task_class
 
 from ...adapters.tensors import some
+from ...diffusers_internals import loads_connected_pipelines, text_to_image_class
 from ...errors import ModelError, UsageError
 from ...models.files import explained, weight_options
 from ...models.mapped_files import MappedFiles
@@ -121,10 +121,10 @@ def _pipeline_class(index: Config, spec: ModelSpec) -> Any:
         )
     if "_class_name" in custom:
         return diffusers.DiffusionPipeline
-    found = _get_task_class(AUTO_TEXT2IMAGE_PIPELINES_MAPPING, name, throw_error_if_not_exist=False)
+    found = text_to_image_class(name)
     if found is None:
         raise ModelError(f"diffusers has no text-to-image pipeline for the {name} in {spec.folder}")
-    if found._load_connected_pipes and (spec.folder / "README.md").is_file():
+    if loads_connected_pipelines(found) and (spec.folder / "README.md").is_file():
         raise ModelError(
             f"a {found.__name__} loads further models that its README.md names; "
             "load it with diffusers, and serve what save_pretrained writes"
