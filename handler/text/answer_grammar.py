@@ -11,8 +11,7 @@ from ..messages import Json
 from .chat_format import Thinking
 from .json_rules import NOTES, JsonRules, braced, is_plain_object, quoted
 from .response_formats import NAME, CallSyntax, ReasoningFormat, Tags
-from .response_parser import branches
-from .schemas import InexactConstant, enforceable
+from .schemas import InexactConstant, branches, enforceable
 
 # Bounded, or a model may write nothing else until its tokens run out.
 _GAP = r"/[ \n]{1,2}/?"

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..messages import Json
-from .response_parser import branches
-from .schemas import InexactConstant, enforceable
+from .schemas import InexactConstant, branches, enforceable
 
 DEFINITIONS = ("$defs", "definitions")
 NOTES = {"$schema", "examples", *DEFINITIONS}

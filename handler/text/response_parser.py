@@ -5,20 +5,18 @@ import contextlib
 import json
 import uuid
 from collections.abc import Collection
-from typing import Any
 
 import regex
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
 from ..messages import Json
+from .schemas import branches
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALLS = "tool_calls"
 # Content in these syntaxes shows by itself whether it is complete.
 _SELF_DELIMITING = ("json", "python-call-list")
 _BETWEEN_TAGS = regex.compile(r"(?:[\s,]|</[\w:]+>)*")
-# A part of a schema with more choices or keywords is left whole, or references could multiply the work.
-_MOST_BRANCHES = 16
 
 
 class ResponseSyntax:
@@ -102,29 +100,6 @@ def _call(function: Json, types: Json) -> Json:
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
     named = {"name": function["name"], "arguments": text}
     return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": named}
-
-
-def branches(schema: Any, root: Json, depth: int = 4) -> list[Json]:
-    """The schemas of which a value must match one, with local references followed and types listed apart."""
-    if not isinstance(schema, dict):
-        return [{}]
-    if len(schema) > _MOST_BRANCHES:
-        return [schema]
-    rest = {key: value for key, value in schema.items() if key not in ("title", "description", "default")}
-    if depth and list(rest) == ["$ref"] and str(rest["$ref"]).startswith("#/"):
-        target: Any = root
-        for step in rest["$ref"].split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        return branches(target, root, depth - 1) if target is not None else [rest]
-    choices = rest.get("anyOf", rest.get("oneOf"))
-    if depth and len(rest) == 1 and isinstance(choices, list) and len(choices) <= _MOST_BRANCHES:
-        return [branch for choice in choices for branch in branches(choice, root, min(depth - 1, 1))]
-    kinds = rest.get("type")
-    return (
-        [rest | {"type": kind} for kind in kinds]
-        if isinstance(kinds, list) and len(kinds) <= _MOST_BRANCHES
-        else [rest]
-    )
 
 
 def _argument_types(function: Json) -> Json:

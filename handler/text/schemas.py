@@ -1,10 +1,11 @@
-"""Fits a JSON schema to what llguidance enforces exactly, or refuses it."""
+"""Takes a JSON schema apart, and fits it to what llguidance enforces exactly or refuses it."""
 
 import json
 import math
 from typing import Any
 
 from ..errors import BadRequest
+from ..messages import Json
 
 MAX_SCHEMA_BYTES = 256 * 1024
 # llguidance compiles by recursion. A path through the `$ref`s passes each of these once at most.
@@ -21,6 +22,8 @@ _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 # `x-guidance` holds llguidance's own options, some of which switch checks off.
 _DROPPED = ("default", "examples", "x-guidance")
+# A part of a schema with more choices or keywords is left whole, or references could multiply the work.
+_MOST_BRANCHES = 16
 
 
 class InexactConstant(BadRequest):
@@ -37,6 +40,29 @@ def enforceable(schema: dict[str, Any], field: str = "json_schema") -> str:
         reason = f"the constant {fitting.inexact!s:.40} cannot be enforced exactly there; make it a string"
         raise InexactConstant(reason, field)
     return json.dumps(fitted | {"x-guidance": _SPACING})
+
+
+def branches(schema: Any, root: Json, depth: int = 4) -> list[Json]:
+    """The schemas of which a value must match one, with local references followed and types listed apart."""
+    if not isinstance(schema, dict):
+        return [{}]
+    if len(schema) > _MOST_BRANCHES:
+        return [schema]
+    rest = {key: value for key, value in schema.items() if key not in ("title", "description", "default")}
+    if depth and list(rest) == ["$ref"] and str(rest["$ref"]).startswith("#/"):
+        target: Any = root
+        for step in rest["$ref"].split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        return branches(target, root, depth - 1) if target is not None else [rest]
+    choices = rest.get("anyOf", rest.get("oneOf"))
+    if depth and len(rest) == 1 and isinstance(choices, list) and len(choices) <= _MOST_BRANCHES:
+        return [branch for choice in choices for branch in branches(choice, root, min(depth - 1, 1))]
+    kinds = rest.get("type")
+    return (
+        [rest | {"type": kind} for kind in kinds]
+        if isinstance(kinds, list) and len(kinds) <= _MOST_BRANCHES
+        else [rest]
+    )
 
 
 class _Fitting:
