@@ -97,15 +97,19 @@ class ChatTemplate:
             content = _parts(content)
         return turn | {"content": content}
 
+    def _sample(self, turns: list[Json], tools: list[Json] | None = None, prompt: bool = False) -> str:
+        """As `_tried`, with each turn's content in the shape that the template takes."""
+        return self._tried(list(map(self._with_content, turns)), tools, prompt)
+
     @cached_property
     def prompt_with_tools(self) -> str:
         """A sample prompt that offers a tool, or nothing if the template takes no tools."""
-        text = self._tried(list(map(self._with_content, _ASKED)), SAMPLE_TOOLS, prompt=True)
+        text = self._sample(_ASKED, SAMPLE_TOOLS, prompt=True)
         return text if "sample_tool" in text else ""
 
     def sample_answer(self, calls: int) -> str:
         """What the template writes for a turn with so many calls, from where it differs from a prompt."""
-        whole = self._tried(list(map(self._with_content, _sample_calls(calls))), SAMPLE_TOOLS)
+        whole = self._sample(_sample_calls(calls), SAMPLE_TOOLS)
         prompt, whole = (text.rpartition(_QUESTION)[2] for text in (self.prompt_with_tools, whole))
         while not whole.startswith(prompt):
             # A prompt may open or close a block of reasoning that a finished turn lacks.
@@ -119,20 +123,20 @@ class ChatTemplate:
 
     @cached_property
     def _takes_any_id(self) -> bool:
-        return bool(self._tried(list(map(self._with_content, _sample_calls(1, 20))), SAMPLE_TOOLS))
+        return bool(self._sample(_sample_calls(1, 20), SAMPLE_TOOLS))
 
     @cached_property
     def _shows_results(self) -> bool:
         result = {"role": "tool", "content": _SAMPLE, "name": "sample_tool", "tool_call_id": "0" * _SHORT_ID}
         before = _sample_calls(1) if self.calls_a_turn else [*_ASKED, {"role": "assistant", "content": "?"}]
-        return _SAMPLE in self._tried(list(map(self._with_content, [*before, result])), SAMPLE_TOOLS)
+        return _SAMPLE in self._sample([*before, result], SAMPLE_TOOLS)
 
     @cached_property
     def _takes_text_beside_reasoning(self) -> bool:
         """In a turn with calls. gpt-oss's template shows either as reasoning, and refuses both at once."""
         *asked, turn = _sample_calls(1)
         both = turn | {"content": _SAMPLE, "reasoning_content": _SAMPLE}
-        return bool(self._tried(list(map(self._with_content, [*asked, both])), SAMPLE_TOOLS))
+        return bool(self._sample([*asked, both], SAMPLE_TOOLS))
 
     def _with_calls(self, messages: list[Json]) -> list[Json]:
         """Calls and their results in a form that the template shows, if need be as plain text."""
@@ -168,7 +172,7 @@ class ChatTemplate:
     def _turn_end(self) -> str:
         """The marker that the template writes after an answer. A model that was trained on it ends there."""
         chat = [*_ASKED, {"role": "assistant", "content": _SAMPLE, "reasoning_content": "sample thought"}]
-        before, _, after = self._tried(list(map(self._with_content, chat))).partition(_SAMPLE)
+        before, _, after = self._sample(chat).partition(_SAMPLE)
         added = [
             re.escape(token) for token in self.tokenizer.get_added_vocab() if token.strip() and token in after
         ]
