@@ -4,14 +4,12 @@ import gc
 import math
 import re
 import shutil
-from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.modeling_utils import load_state_dict
 
 from .. import devices
 from ..adapters.merging import merge_adapter
@@ -36,15 +34,14 @@ from ..tasks.adapter_files import (
 from ..tasks.base import ModelSpec
 from ..tasks.loading import load_tokenizer
 from ..tasks.text_classification.labels import Labels
-from ..transformers_internals import modules_kept_in_float32
 from ..upkeep.checkpoints import TRAINER_STATE
 from ..weights.checks import check_complete
 from ..weights.configs import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, read_config
 from ..weights.kind import detect_task
 from ..weights.sentence_modules import MODULE_FILE, MODULES
-from ..weights.sets import weight_sets
 from ..weights.sources import Sources
 from .awq import awq_wrapper_class, quantize_awq
+from .precision import cast_model, stored_weights, working_dtype
 from .quality import encode, make_batches, perplexity, read_passages
 
 # The base's files that are copied as they are. A model that also sees pictures needs its processor's.
@@ -117,14 +114,14 @@ class _Export:
             refuse_foreign_head(read_config(self.base / CONFIG), self.base, self.description)
         check_complete(self.base)
         with explained(str(self.base)):
-            stored_dtype, count = _stored_weights(self.base)
+            stored_dtype, count = stored_weights(self.base)
         default = torch.float16 if self.quantization == "awq" else stored_dtype
         self.dtype = default if settings.precision == "auto" else getattr(torch, settings.precision)
         # bitsandbytes' weights, of up to a byte each, lie beside a plain copy for a while.
         self.disk_bytes = count * (self.dtype.itemsize + (self.quantization in ("8bit", "4bit")))
         device = devices.choose_device(settings.device)
         plain = settings.model_copy(update={"quantization": None})
-        self.spec = ModelSpec(self.base, plain, device, _working_dtype(stored_dtype, self.dtype, device), {})
+        self.spec = ModelSpec(self.base, plain, device, working_dtype(stored_dtype, self.dtype, device), {})
 
         config = load_config(self.spec)
         if stored_config(config):
@@ -162,7 +159,7 @@ class _Export:
             )
         if self.quantization == "awq":
             quantize_awq(model, encode(self.calibration, self.tokenizer, model))
-        _cast(model, self.dtype)
+        cast_model(model, self.dtype)
         if self.quantization in (None, "awq"):
             self._save(model, folder)
         else:
@@ -239,32 +236,3 @@ def _trainer_state(settings: Settings) -> bytes | None:
         return (folder / TRAINER_STATE).read_bytes() if (folder / TRAINER_STATE).is_file() else None
     source = settings.fetcher().source(uri, everything=True)
     return source.read(TRAINER_STATE) if TRAINER_STATE in source.files else None
-
-
-def _stored_weights(folder: Path) -> tuple[torch.dtype, int]:
-    """The type of most of the stored numbers, which config.json may misstate, and how many there are."""
-    counts: Counter[torch.dtype] = Counter()
-    for weights in weight_sets(FolderSource(folder)):
-        if weights.is_whole_model:
-            for name in weights.files:
-                for tensor in load_state_dict(folder / name, map_location="meta").values():
-                    counts[tensor.dtype] += tensor.numel()
-    return max(
-        (torch.float32, torch.bfloat16, torch.float16), key=lambda dtype: counts[dtype]
-    ), counts.total()
-
-
-def _working_dtype(stored: torch.dtype, wanted: torch.dtype, device: torch.device) -> torch.dtype:
-    """float32, unless 16 bits lose nothing and run well."""
-    runs_well = devices.runs_bfloat16_natively(device) if stored == torch.bfloat16 else device.type != "cpu"
-    return stored if runs_well and wanted != torch.float32 else torch.float32
-
-
-def _cast(model: Any, dtype: torch.dtype) -> None:
-    """Cast as `from_pretrained` would: buffers, and the modules that need float32, are left alone."""
-    kept = modules_kept_in_float32(model, dtype)
-    for name, parameter in model.named_parameters():
-        if parameter.is_floating_point() and not any(f".{each}." in f".{name}." for each in kept):
-            parameter.data = parameter.data.to(dtype)
-            if dtype == torch.float16 and parameter.isinf().any():
-                raise ModelError(f"{name} has values too large for float16; use --precision bfloat16")

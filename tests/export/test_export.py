@@ -219,7 +219,7 @@ def test_a_quantized_export_loads_in_its_mode(export, out, tiny_llama, tiny_adap
 
 
 def test_a_ruined_model_is_not_kept(refusal, tiny_llama, monkeypatch):
-    monkeypatch.setattr(export_module, "_cast", lambda model, dtype: model.lm_head.weight.mul_(5))
+    monkeypatch.setattr(export_module, "cast_model", lambda model, dtype: model.lm_head.weight.mul_(5))
     assert "the export was not kept: perplexity went from" in refusal(tiny_llama)
 
 
