@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
+from .archive.locating import served_settings
 from .errors import BadRequest, UsageError
 from .messages import Event, Json, Request, without_lazy
 from .runtime import Runtime
 from .settings import Settings, variables_of
-from .worker.startup import served_settings
 
 Location = str | os.PathLike[str]
 Instance = str | Mapping[str, Any]

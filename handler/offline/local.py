@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
+from ..archive.locating import served_settings
 from ..errors import MarulaError
 from ..messages import without_lazy
 from ..runtime import Runtime
@@ -13,7 +14,6 @@ from ..storage.fingerprint import fingerprint
 from ..storage.shipping import model_files
 from ..weights.sources import name_base
 from ..worker.hooked import postprocessed
-from ..worker.startup import served_settings
 from .batch import Answering
 from .feeding import answers_of
 from .instances import Instances, Reading

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..archive.inspection import facts_of
+from ..archive.locating import archive_location
 from ..archive.pack import hooks_source
 from ..archive.read import archive_settings, open_archive
 from ..descriptions import describe
@@ -22,7 +23,6 @@ from ..storage.uris import is_gcs, local_path, parse_hub_id
 from ..weights.checks import check_source
 from ..weights.facts import Facts, read_facts
 from ..weights.sources import name_base
-from ..worker.startup import archive_location
 
 # Vertex AI expands this to its own copy of the staged files, which the container needs no account to read.
 _ARTIFACTS = "$(AIP_STORAGE_URI)"
