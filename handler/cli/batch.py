@@ -58,12 +58,12 @@ def command(
     reading = Reading(options.parameters_of(option), prompt_column, chat)
     flags: Json = {"model": model, "task": task, "precision": precision, "quantization": quantization}
     flags |= {"trust_remote_code": trust_remote_code, "hooks": hooks} | options.adapter_flags(adapter)
-    backend: Host
+    host: Host
     if project or region:
         from ..vertex.bundle import origins_of, read_bundle
         from ..vertex.client import EndpointName
         from ..vertex.image import suggested_image
-        from ..vertex.jobs import VertexBackend
+        from ..vertex.jobs import VertexHost
         from ..vertex.machines import choose_machine
         from ..vertex.plan import Plan, default_endpoint_id
         from ..vertex.variables import parse_variables
@@ -92,16 +92,16 @@ def command(
         if dry_run:
             _show_job(plan, source, reading, settings.fetcher(), bool(image), as_json)
             return
-        backend = VertexBackend(cloud.with_pinned_image(plan, bool(image)), cloud.console())
+        host = VertexHost(cloud.with_pinned_image(plan, bool(image)), cloud.console())
     else:
-        from ..offline.local import LocalBackend
+        from ..offline.local import LocalHost
 
         if any((image, replicas, gpu, machine_type, bucket, include, service_account, env, dry_run)):
             raise UsageError("an option of a job on Vertex AI was given; add --project and --region")
         flags |= {"max_batch": max_batch, "device": device}
         configure_logging(settings := load_settings(flags))
-        backend = LocalBackend(flags)
-    report = run_batch(backend, source, output, reading, settings.fetcher(), force)
+        host = LocalHost(flags)
+    report = run_batch(host, source, output, reading, settings.fetcher(), force)
     if project:
         print(f"The model stays for the next job. To remove it: marula undeploy {name}", file=sys.stderr)
     print(json.dumps(dataclasses.asdict(report), indent=2) if as_json else _words(report))

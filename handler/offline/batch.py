@@ -50,7 +50,7 @@ class BatchReport:
 
 
 def run_batch(
-    backend: Host, source: str, target: str, reading: Reading, fetcher: Fetcher, force: bool = False
+    host: Host, source: str, target: str, reading: Reading, fetcher: Fetcher, force: bool = False
 ) -> BatchReport:
     """A fault of the whole input, or output that cannot be resumed, is refused before the model loads."""
     rows = Rows(source, fetcher, reading.input_columns)
@@ -58,10 +58,10 @@ def run_batch(
     path = _place_of(target, fetcher, force)
     with rows.path.open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
-    identity: Json = {"input": content, "model": digest(backend.identity())}
+    identity: Json = {"input": content, "model": digest(host.identity())}
     identity["set of options"] = digest(asdict(reading))
     check_resumable(path, identity, force, [rows.path])
-    with backend.start(rows, reading) as (instances, answering), open_output(path, identity, force) as output:
+    with host.start(rows, reading) as (instances, answering), open_output(path, identity, force) as output:
         with closing(iter(rows)) as left, _progress(total) as show:
             output.skip_written(left)
             resumed, started = output.rows, time.monotonic()

@@ -23,7 +23,7 @@ from .rows import Row, Rows
 _SHAPE_ANSWERS = {"task", "precision", "quantization", "max_model_len", "truncate", "adapter_root"}
 
 
-class LocalBackend:
+class LocalHost:
     def __init__(self, flags: Mapping[str, Any]) -> None:
         self._settings, self._name = served_settings(flags)
 

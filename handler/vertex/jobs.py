@@ -64,7 +64,7 @@ def job_folder(plan: Plan, name: str) -> str:
     return f"{plan.bucket}/marula-jobs/{plan.endpoint.region}/{name}"
 
 
-class VertexBackend:
+class VertexHost:
     """A job is named by its model and rows, so a second run takes up the job that the first one began."""
 
     def __init__(self, plan: Plan, console: Console) -> None:
