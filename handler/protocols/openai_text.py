@@ -10,11 +10,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
-from pydantic_core import to_json
 
 from ..errors import BadRequest
 from ..messages import Event, Json, LazyJson
-from ..text.logprobs import Logprobs, Style
+from ..text.logprobs import Logprobs, Style, ascii_json
 from .base import DONE, Call
 from .openai_base import Body, OpenAiCodec
 
@@ -162,7 +161,7 @@ class _TopByText(LazyJson):
                 # Tokens that are part of a character all read alike. The likeliest wins, or the chosen one.
                 top |= zip(texts[:0:-1], values[:0:-1], strict=True)
             top[texts[0]] = values[0]
-            yield b"null" if math.isnan(values[0]) else to_json(top, ensure_ascii=True, inf_nan_mode="null")
+            yield b"null" if math.isnan(values[0]) else ascii_json(top)
 
 
 class Completions(_Text):

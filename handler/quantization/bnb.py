@@ -39,9 +39,12 @@ class BitsAndBytesMode(QuantizationMode, ABC):
     def library(self) -> Any:
         return import_extra("bitsandbytes", "bitsandbytes", f"quantization {self.name}")
 
+    def _load_unadjusted(self, load: Load, config_class: Any) -> Any:
+        return load() if self.stored else load(quantization_config=config_class(**self.options()))
+
     def _load(self, load: Load, config_class: Any) -> Any:
         layers = self.library().nn
-        model = load() if self.stored else load(quantization_config=config_class(**self.options()))
+        model = self._load_unadjusted(load, config_class)
         kinds = (layers.Linear4bit, layers.Linear8bitLt)
         for name in [name for name, layer in model.named_modules() if isinstance(layer, kinds)]:
             layer = model.get_submodule(name)

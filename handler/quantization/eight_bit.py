@@ -29,4 +29,4 @@ class EightBit(BitsAndBytesMode):
 
     def load_stock(self, load: Load, config: Any) -> Any:
         self.library()
-        return load() if self.stored else load(quantization_config=BitsAndBytesConfig(**self.options()))
+        return self._load_unadjusted(load, BitsAndBytesConfig)

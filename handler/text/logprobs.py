@@ -53,12 +53,12 @@ class TokenTexts:
 
     def heads(self, style: Style) -> _Memo:
         def head(token: int) -> bytes:
-            return _ascii(style.fields(token, self.texts[token]))[:-1] + b',"logprob":'
+            return ascii_json(style.fields(token, self.texts[token]))[:-1] + b',"logprob":'
 
         return self._heads.setdefault(style, _Memo(head))
 
 
-_ascii = functools.partial(to_json, ensure_ascii=True, inf_nan_mode="null")
+ascii_json = functools.partial(to_json, ensure_ascii=True, inf_nan_mode="null")
 
 
 class Logprobs(LazyJson):
@@ -101,5 +101,5 @@ class Logprobs(LazyJson):
     def pieces(self) -> Iterable[bytes]:
         head, top = self.vocabulary.heads(self.style).__getitem__, self.style.top.encode()
         for tokens, values in self.rows:
-            own, *others = map(add, map(head, tokens), _ascii(values.tolist())[1:-1].split(b","))
+            own, *others = map(add, map(head, tokens), ascii_json(values.tolist())[1:-1].split(b","))
             yield b'%b,"%b":[%b%b]}' % (own, top, b"},".join(others), b"}" if others else b"")
