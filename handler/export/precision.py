@@ -16,10 +16,11 @@ from ..weights.sets import weight_sets
 
 def stored_weights(folder: Path) -> tuple[torch.dtype, int]:
     """The type of most of the stored numbers, which config.json may misstate, and how many there are."""
-    sets = [each for each in weight_sets(FolderSource(folder)) if each.is_whole_model]
     counts: Counter[torch.dtype] = Counter()
-    for tensor in stored_tensors([str(folder / name) for each in sets for name in each.files]).values():
-        counts[tensor.dtype] += tensor.numel()
+    for weights in weight_sets(FolderSource(folder)):
+        if weights.is_whole_model:
+            for tensor in stored_tensors([str(folder / name) for name in weights.files]).values():
+                counts[tensor.dtype] += tensor.numel()
     commonest = max((torch.float32, torch.bfloat16, torch.float16), key=lambda dtype: counts[dtype])
     return commonest, counts.total()
 
