@@ -22,7 +22,6 @@ from .layout import (
     MAX_EXPANSION,
     TORCHSERVE_MANIFEST,
 )
-from .layout import is_archive as is_archive
 from .manifest import Manifest, check_manifest_size, parse_manifest, read_manifest
 
 # zipfile reports damage in all of these ways.

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..archive.read import archive_settings, is_archive, open_archive
+from ..archive.layout import is_archive
+from ..archive.read import archive_settings, open_archive
 from ..errors import UsageError
 from ..settings import Settings, load_settings, variables_of
 from ..storage.progress import format_size

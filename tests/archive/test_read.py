@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from marula.archive import read
 from marula.archive.integrity import check_serving_files
+from marula.archive.layout import is_archive
 from marula.archive.manifest import parse_manifest, read_manifest
-from marula.archive.read import Mar, archive_settings, is_archive, open_archive
+from marula.archive.read import Mar, archive_settings, open_archive
 from marula.errors import MarulaError, ModelError
 from marula.storage import Fetcher
 from tests.archive.support import altered, entries, manifest_of, stub_model, zipped
