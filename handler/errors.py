@@ -2,6 +2,10 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class MarulaError(Exception):
@@ -63,6 +67,13 @@ class Overloaded(MarulaError):
 
 class Unavailable(MarulaError):
     status = 503
+
+
+def first_fault(error: "ValidationError") -> tuple[str, str]:
+    """The dotted path of the first fault, which is empty for one of the whole model, and its reason."""
+    fault = error.errors()[0]
+    reason = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"]
+    return ".".join(map(str, fault["loc"])), reason.removeprefix("Value error, ")
 
 
 def import_extra(module: str, package: str, purpose: str) -> ModuleType:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from ..errors import ModelError
+from ..errors import ModelError, first_fault
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import FolderSource
 from ..weights.configs import ADAPTER_CONFIG, Config, read_config
@@ -170,9 +170,9 @@ def parse_adapter_config(values: Config, name: object) -> AdapterConfig:
     try:
         return AdapterConfig.model_validate(values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = f"{fault['loc'][0]}: " if fault["loc"] else ""
-        raise ModelError(f"{name}: {place}{fault['msg'].removeprefix('Value error, ')}") from None
+        place, reason = first_fault(error)
+        option = f"{place.partition('.')[0]}: " if place else ""
+        raise ModelError(f"{name}: {option}{reason}") from None
 
 
 def read_adapter_config(folder: Path) -> AdapterConfig:

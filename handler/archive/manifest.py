@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ..errors import ModelError
+from ..errors import ModelError, first_fault
 from ..settings import ADAPTER_NAME, DEFAULT_ADAPTER
 from ..storage.source import check_names
 from ..weights.configs import parse_config
@@ -129,8 +129,7 @@ def parse_manifest(raw: bytes, archive: object) -> Manifest:
     try:
         manifest = Manifest.model_validate(values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        field, reason = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        field, reason = first_fault(error)
         raise ModelError(f"{place} is not valid at {field!r:.200}: {reason:.200}") from None
     if hooks and HOOKS_FILE not in manifest.files:
         raise ModelError(f"{archive} lacks its hooks, {HOOKS_FILE}; pack it again")

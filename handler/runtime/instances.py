@@ -4,7 +4,7 @@ import json
 
 from pydantic import ValidationError
 
-from ..errors import BadRequest
+from ..errors import BadRequest, first_fault
 from ..messages import Json
 from ..tasks.base import Options
 
@@ -27,10 +27,8 @@ def check_instance(options_type: type[Options], instance: Json) -> Options:
     try:
         options = options_type.model_validate(instance)
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"]
-        place = shown(".".join(str(part) for part in fault["loc"]))
-        raise BadRequest(reason.removeprefix("Value error, "), place or None) from None
+        place, reason = first_fault(error)
+        raise BadRequest(reason, shown(place) or None) from None
     for name, value in instance.items():
         # Strict validation would refuse this too, but also the 50.0 that Vertex's SDK sends for 50.
         if isinstance(value, bool) and type(getattr(options, name, None)) in (int, float):

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ...errors import UsageError
+from ...errors import UsageError, first_fault
 from ...messages import Json
 from ...storage import Fetcher
 from ...tasks.chat_options import Message
@@ -114,8 +114,7 @@ class Examples:
         try:
             chat = _Chat.model_validate(row | {"messages": turns})
         except ValidationError as error:
-            fault = error.errors()[0]
-            raise self.fault(line, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+            raise self.fault(line, ": ".join(first_fault(error))) from None
         if any(part.image_url for message in chat.messages for part in message.content):
             raise self.fault(line, "it has an image, and only text is scored")
         # A template may read keys of its own, such as `thinking`.
