@@ -73,8 +73,8 @@ def _with_head(folder, auto_class, model_type, word_pieces, labels):
     return folder
 
 
-def tagger(folder, model_type="bert", word_pieces=True):
-    return _with_head(folder, transformers.AutoModelForTokenClassification, model_type, word_pieces, TAGS)
+def tagger(folder, model_type="bert", word_pieces=True, labels=TAGS):
+    return _with_head(folder, transformers.AutoModelForTokenClassification, model_type, word_pieces, labels)
 
 
 def reader(folder, model_type="bert", word_pieces=True):

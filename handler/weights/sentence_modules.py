@@ -45,7 +45,7 @@ class _Entry(BaseModel):
 class _Modality(BaseModel):
     method: str
     method_output_name: Any = None
-    format: str = "flat"
+    format: str = "auto"
 
 
 class TransformerSettings(BaseModel):
@@ -93,11 +93,6 @@ class SentenceModules:
         named = {name: text or "" for name, text in self.settings.prompts.items()}
         return {"query": "", "document": ""} | named
 
-    @property
-    def chat_format(self) -> str | None:
-        """`flat` or `structured`, if a text goes through the chat template."""
-        return each.format if (each := self.transformer.modality_config.get("message")) else None
-
 
 def read_embedder(source: Source) -> SentenceModules | None:
     """None if the folder lists no modules. One that Marula cannot run is refused."""
@@ -131,15 +126,15 @@ def read_embedder(source: Source) -> SentenceModules | None:
 
 
 def read_reranker(source: Source) -> SentenceModules | None:
-    """As `read_embedder`, for what a CrossEncoder saved."""
-    if MODULES not in source.files:
+    """As `read_embedder`, for what a CrossEncoder saved. It ignores the modules of any other model."""
+    if (
+        MODULES not in source.files
+        or source_config(source, MODEL_SETTINGS).get("model_type") != "CrossEncoder"
+    ):
         return None
     if (kinds := [each.kind for each in _listed(source)]) != ["Transformer"]:
         raise ModelError(f"{MODULES} in {source.uri} lists {', '.join(kinds)}, and not a Transformer alone")
-    modules = _around(source, "sequence-classification", "logits")
-    if modules.chat_format:
-        raise ModelError(f"{source.uri} puts a query and a document through its chat template")
-    return modules
+    return _around(source, "sequence-classification", "logits")
 
 
 def weights_of(module: Module, source: Source) -> str | None:

@@ -18,7 +18,7 @@ from ...errors import BadRequest, ModelError
 from ...messages import Json
 from ...storage import FolderSource
 from ...storage.progress import abridge
-from ...text.truncation import enough_of
+from ...text.sentence_chat import SentenceChat
 from ...weights.sentence_modules import SentenceModules, TransformerSettings, read_embedder
 from ..base import Options
 from ..single_pass import MAX_CHARACTERS, SinglePassTask, Variant, Work, refuse_far_too_long, require_finite
@@ -104,8 +104,11 @@ class Embedding(SinglePassTask[Pooler]):
                 f"unknown name; choose from: {abridge(list(modules.prompts), 20)}", "prompt_name"
             )
         prefix = modules.prompts.get(name or modules.settings.default_prompt_name or "", "")
-        if modules.chat_format:
-            return self.checked(variant, self._as_chat(variant, prefix, given, truncate)), 0
+        if chat := SentenceChat.of(modules.transformer, tokenizer, self.model.config.model_type):
+            if not truncate:
+                refuse_far_too_long(variant, given, "prompt")
+            ids = chat.encode(prefix, {"user": given}, variant.context if truncate else None)
+            return self.checked(variant, self.text_of(variant, ids, None)), 0
         text = self.checked(variant, self.encode(variant, prefix + given, None, truncate))
         if modules.include_prompt or not prefix:
             return text, 0
@@ -114,29 +117,6 @@ class Embedding(SinglePassTask[Pooler]):
         if skipped >= len(text):
             raise BadRequest("it holds no tokens after the model's own prompt", "prompt")
         return text, skipped
-
-    def _as_chat(self, variant: Variant[Pooler], system: str, given: str, truncate: bool) -> Text:
-        modules, tokenizer = variant.head.modules, variant.tokenizer
-        options = modules.transformer.processing_kwargs.get("chat_template", {}) | {"return_dict": False}
-
-        def tokens(user: str) -> list[int]:
-            turns = {"system": system, "user": user} if system else {"user": user}
-            flat = modules.chat_format != "structured"
-            messages = [
-                {"role": role, "content": text if flat else [{"type": "text", "text": text}]}
-                for role, text in turns.items()
-            ]
-            return list(tokenizer.apply_chat_template(messages, **options))
-
-        if not truncate:
-            refuse_far_too_long(variant, given, "prompt")
-        ids = tokens(enough_of(tokenizer, given, variant.context) if truncate else given)
-        if truncate and len(ids) > variant.context:
-            # The template's ending is kept, since a decoder pools its last token.
-            ends = zip(reversed(tokens("a")), reversed(tokens("0 1")), strict=False)
-            ending = next((count for count, (one, other) in enumerate(ends) if one != other), 0)
-            ids = ids[: max(variant.context - ending, 0)] + ids[len(ids) - ending :]
-        return self.text_of(variant, ids, None)
 
 
 def _result(pooler: Pooler, options: EmbeddingOptions, tokens: int, outputs: list[Tensor]) -> Json:

@@ -50,12 +50,13 @@ class TextClassification(SinglePassTask[_Head]):
     warm_up_instance: ClassVar[Json] = {"prompt": "Hello", "truncate": True}
 
     def read_variant(self, folder: Path, adapter: Adapter | None, tokenizer: Any) -> Variant[_Head]:
+        model_type = self.model.config.model_type
         if adapter is None:
             labels = Labels.of(self.model.config.id2label, self.model.config.problem_type)
-            head = _Head(labels, Reranking().updated_by(folder, tokenizer))
+            head = _Head(labels, Reranking().updated_by(folder, tokenizer, model_type))
             return Variant(None, tokenizer, self.context_of(tokenizer), head)
         labels = self.base.head.labels.for_adapter(folder, adapter.output_size)
-        head = _Head(labels, self.base.head.reranking.updated_by(folder, tokenizer))
+        head = _Head(labels, self.base.head.reranking.updated_by(folder, tokenizer, model_type))
         return Variant(adapter, tokenizer, self.base.context, head)
 
     def describe(self) -> Json:
@@ -93,12 +94,21 @@ class TextClassification(SinglePassTask[_Head]):
         if not truncate:
             refuse_far_too_long(variant, query, "query")
             refuse_far_too_long(variant, document, "prompt")
-        text = self.encode(variant, reranking.prompt + query, document, truncate)
+        if reranking.chat:
+            texts = {"query": query, "document": document}
+            ids = reranking.chat.encode(reranking.prompt, texts, variant.context if truncate else None)
+            text = self.text_of(variant, ids, None)
+        else:
+            text = self._plain_pair(variant, reranking.prompt + query, document, truncate)
+        return Work([self.checked(variant, text)], lambda outputs: reranking.result(outputs[0]))
+
+    def _plain_pair(self, variant: Variant[_Head], query: str, document: str, truncate: bool) -> Text:
+        text = self.encode(variant, query, document, truncate)
         if not document and len(text) < variant.context - 1:
             # transformers takes an empty second text for none, except in a batch, which CrossEncoder sends.
-            rows = variant.tokenizer([reranking.prompt + query], [""], verbose=False)
+            rows = variant.tokenizer([query], [""], verbose=False)
             text = self.text_of(variant, rows["input_ids"][0], rows.get("token_type_ids", [None])[0])
-        return Work([self.checked(variant, text)], lambda outputs: reranking.result(outputs[0]))
+        return text
 
     def _zero_shot(
         self, variant: Variant[_Head], options: ClassificationOptions, candidates: list[str], truncate: bool

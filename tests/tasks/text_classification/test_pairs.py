@@ -7,14 +7,26 @@ from sentence_transformers import CrossEncoder
 
 from marula.errors import BadRequest
 from tests import tiny
-from tests.tiny_classifiers import classifier
-from tests.tiny_encoders import short_texts, start
+from tests.tiny_classifiers import classifier, classifier_lora
+from tests.tiny_encoders import add_modules, short_texts, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 DOCUMENTS = [*short_texts(3), "", tiny.TEXT]
 IDENTITY = "torch.nn.modules.linear.Identity"
 CANDIDATES = [f"topic {number}" for number in range(11)]
+ANY_ROLE = (
+    "{% for turn in messages %}<s>{{ turn.role }}: {{ turn.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}Relevant?{% endif %}"
+)
+IN_PARTS = "Q: {{ messages[0].content[0].text }} D: {{ messages[1].content[0].text }} Relevant?"
+
+
+def assert_relevance(runtime, encoder):
+    pairs = [*(("Which fruit?", each) for each in DOCUMENTS), (tiny.TEXT * 9, tiny.TEXT[7:] * 9)]
+    results = runtime.predict([{"query": query, "prompt": text, "truncate": True} for query, text in pairs])
+    wanted = encoder.predict(pairs, batch_size=1).tolist()
+    assert [each["relevance_score"] for each in results] == pytest.approx(wanted, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -28,27 +40,66 @@ CANDIDATES = [f"topic {number}" for number in range(11)]
 )
 def test_relevance_is_the_cross_encoders(config, tmp_path):
     folder = classifier(tmp_path / "model", labels=("relevant",), **config or {})
-    # With one, CrossEncoder would send the pair through it.
     (folder / "chat_template.jinja").unlink()
     if config is None:
         options = {"prompts": {"find": "Find: "}, "default_prompt_name": "find", "max_length": 50}
         saving = CrossEncoder(str(folder), activation_fn=torch.nn.Tanh(), **options)
         saving.save(str(folder := tmp_path / "saved"), create_model_card=False)
-    runtime, query = start(folder), "Which fruit?"
-    results = runtime.predict([{"query": query, "prompt": each, "truncate": True} for each in DOCUMENTS])
-    wanted = CrossEncoder(str(folder), device="cpu").predict([(query, each) for each in DOCUMENTS])
-    assert [each["relevance_score"] for each in results] == pytest.approx(wanted.tolist(), abs=1e-4)
+    assert_relevance(runtime := start(folder), CrossEncoder(str(folder), device="cpu"))
     assert runtime.describe()["features"] == ["rerank"]
 
 
-def test_a_reranker_with_a_template_for_pairs_is_refused(tmp_path):
-    folder = classifier(tmp_path, labels=("relevant",))
-    turn = "{{ (messages | selectattr('role', 'eq', '%s') | first).content }}"
-    (folder / "chat_template.jinja").write_text(f"Query: {turn % 'query'} Document: {turn % 'document'}")
-    runtime = start(folder)
-    with pytest.raises(BadRequest, match=r"cannot rerank: .* chat template"):
-        runtime.predict([{"query": "a", "prompt": "b"}])
-    assert runtime.predict([{"prompt": "b"}])[0]["label"] == "relevant"
+@pytest.mark.parametrize(
+    ("template", "model_type", "side"),
+    [(ANY_ROLE, "bert", "right"), (ANY_ROLE, "llama", "left"), (IN_PARTS, "llama", "right")],
+)
+def test_a_pair_goes_through_the_chat_template(template, model_type, side, tmp_path):
+    folder = classifier(tmp_path, model_type, labels=("relevant",))
+    options = {"chat_template": template, "truncation_side": side}
+    transformers.AutoTokenizer.from_pretrained(folder, **options).save_pretrained(folder)
+    assert_relevance(start(folder), CrossEncoder(str(folder), device="cpu"))
+
+
+@pytest.mark.parametrize("options", [{"add_generation_prompt": True}, {"restore_suffix": False}])
+def test_a_saved_reranker_keeps_its_prompt_and_template_options(options, tmp_path):
+    folder = classifier(tmp_path / "model", "llama", labels=("relevant",))
+    (folder / "chat_template.jinja").write_text(ANY_ROLE)
+    saving = CrossEncoder(
+        str(folder), prompts={"find": "Find it."}, default_prompt_name="find", max_length=70
+    )
+    saving[0].processing_kwargs = {"chat_template": options}
+    saving.save(saved := str(tmp_path / "saved"), create_model_card=False)
+    assert_relevance(start(saved), CrossEncoder(saved, device="cpu"))
+
+
+def test_an_embedders_modules_mean_nothing_to_a_reranker(tmp_path):
+    folder = add_modules(classifier(tmp_path, labels=("relevant",)))
+    assert_relevance(start(folder, task="text-classification"), CrossEncoder(str(folder), device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ messages[0].content }}", "leaves out the role document"),
+        ("{{ raise_exception('Roles must alternate') }}", "fails: Roles must alternate"),
+    ],
+)
+def test_a_template_that_cannot_carry_a_pair_is_refused_until_an_adapter_replaces_it(
+    template, cause, tmp_path
+):
+    folder, adapter = classifier(tmp_path / "base", labels=("relevant",)), tmp_path / "lora"
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(ValueError, match="cannot carry"):
+        CrossEncoder(str(folder), device="cpu").predict([("a", "b")])
+    classifier_lora(folder, adapter).merge_and_unload().save_pretrained(tmp_path / "merged")
+    options = {"chat_template": ANY_ROLE, "model_max_length": 70}
+    for each in (adapter, tmp_path / "merged"):
+        transformers.AutoTokenizer.from_pretrained(folder, **options).save_pretrained(each)
+    runtime = start(folder, adapter=str(adapter))
+    with pytest.raises(BadRequest, match=f"cannot rerank: the model's chat template {cause}"):
+        runtime.predict([{"query": "a", "prompt": "b", "adapter": "base"}])
+    assert runtime.predict([{"prompt": "b", "adapter": "base"}])[0]["label"] == "relevant"
+    assert_relevance(runtime, CrossEncoder(str(tmp_path / "merged"), device="cpu"))
 
 
 @pytest.fixture(scope="module", params=[("contradiction", "neutral", "entailment"), ("ENTAILMENT", "not")])
