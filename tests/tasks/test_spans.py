@@ -1,11 +1,15 @@
 """Entities are compared with transformers' pipeline, and answers with a search of every span."""
 
+import random
+
 import pytest
+import torch
 import transformers
 
 from marula.archive.references.spans import answer_scores
 from marula.errors import BadRequest, ModelError
 from marula.messages import Request
+from marula.tasks.token_classification.task import TaggingOptions
 from tests import tiny, tiny_classifiers
 from tests.tiny_encoders import lora, reader, short_texts, start, tagger
 
@@ -21,16 +25,20 @@ def assert_entities(results, folder, texts, how="first", model=None):
     for text, result in zip(texts, results, strict=True):
         windows = {} if how == "none" else {"stride": 10}
         wanted = tag(text, aggregation_strategy=how, **windows) if text else []
-        assert result["entities"] == [
-            {
-                "label": each.get("entity_group") or each["entity"],
-                "text": text[each["start"] : each["end"]],
-                "start": each["start"],
-                "end": each["end"],
-                "score": pytest.approx(each["score"], abs=1e-4),
-            }
-            for each in wanted
-        ]
+        assert result["entities"] == as_served(wanted, text)
+
+
+def as_served(entities, text):
+    return [
+        {
+            "label": each["entity_group"] if "entity_group" in each else each["entity"],
+            "text": text[each["start"] : each["end"]],
+            "start": each["start"],
+            "end": each["end"],
+            "score": pytest.approx(each["score"], abs=1e-4),
+        }
+        for each in entities
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +59,27 @@ def test_entities_are_the_pipelines(tagging, how):
 def test_a_tokenizer_without_word_pieces(tmp_path):
     runtime = start(tagger(tmp_path, "roberta", word_pieces=False))
     assert_entities(runtime.predict([{"prompt": text, "stride": 10} for text in TEXTS]), tmp_path, TEXTS)
+
+
+@pytest.mark.parametrize(("model_type", "word_pieces"), [("bert", True), ("roberta", False)])
+def test_any_logits_are_grouped_as_the_pipeline_groups_them(model_type, word_pieces, tmp_path):
+    labels = ("O", "B-PER", "I-PER", "B-WORK-OF-ART", "I-WORK-OF-ART", "PER", "S-LOC", "NOUN")
+    task = start(tagger(tmp_path, model_type, word_pieces, labels)).task
+    tag = transformers.pipeline("token-classification", str(tmp_path), device="cpu")
+    pieces = ["the", "tree", "fruit", "marula", "Zoë", "🐘", "木", ",", "?", "\n", "  ", *[" "] * 6]
+    draw, generator = random.Random(0), torch.Generator().manual_seed(0)
+    for how in ("first", "simple", "average", "max", "none") * 12:
+        # The pipeline lists the tokens of one window only.
+        count, stride = (8, None) if how == "none" else (70, draw.choice([0, 0, 3, 20]))
+        text = "a" + "".join(draw.choices(pieces, k=draw.randint(0, count)))
+        options = {"aggregation_strategy": how, "ignore_labels": draw.choice([["O"], [], ["O", "PER"]])}
+        work = task.prepare(TaggingOptions(prompt=text, stride=stride, **options))
+        logits = [2 * torch.randn(len(each), len(labels), generator=generator) for each in work.texts]
+        # The last window is padded there.
+        padded = iter(torch.nn.utils.rnn.pad_sequence(logits, batch_first=True))
+        tag.model.forward = lambda rows=padded, **_: {"logits": next(rows)[None]}
+        wanted = as_served(tag(text, stride=stride, **options), text)
+        assert work.result(logits)["entities"] == wanted, (text, stride, options)
 
 
 def test_a_long_text_lets_others_pass_and_can_be_dropped(tagging):

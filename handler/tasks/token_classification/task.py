@@ -61,7 +61,8 @@ class TokenClassification(SinglePassTask[Labels]):
                     scores, offsets[window.part].tolist(), continues[window.part], names, how
                 )
                 entities += (each for each in found if each.label not in options.ignore_labels)
-            if len(windows) > 1 and windows.stride:
+            # Tokens that share a character overlap too, and a plain list of tokens keeps them all.
+            if len(windows) > 1 and (windows.stride or how != "none"):
                 entities = without_overlaps(entities)
             return {"entities": [_shown(each, text) for each in entities]}
 
