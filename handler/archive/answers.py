@@ -51,7 +51,8 @@ def ask(trial: TrialServer, name: str, source: Files, packed: Files, given: list
         raise UsageError(f"verify cannot compare the field {unknown[0]!r}; use {', '.join(reference.fields)}")
     try:
         with _library_errors():
-            instances = [reference.complete(instance) for instance in given or reference.samples()]
+            chosen = given or [*reference.samples(), *reference.further_samples(predict)]
+            instances = list(map(reference.complete, chosen))
     except MarulaError as error:
         return Check("failed", subject, str(error))
     try:

@@ -46,6 +46,10 @@ class Reference(ABC):
     def samples(self) -> list[Json]:
         """The instances to use when the user gives none."""
 
+    def further_samples(self, predict: Callable[[list[Json]], list[Json]]) -> list[Json]:
+        """Those for a use that only some models serve, which `predict` can tell."""
+        return []
+
     def complete(self, instance: Json) -> Json:
         """Add the options that make the answer repeatable and comparable."""
         return instance

@@ -41,8 +41,7 @@ class PipelineReference(TransformersReference):
             name: self.tokenizer if name == "tokenizer" else self.preprocessor
             for name in self.description.preprocessors
         }
-        device = None if getattr(self.model, "hf_device_map", None) else self.model.device
-        return transformers.pipeline(self.description.name, self.model, device=device, **parts)
+        return self.make_pipeline(self.description.name, **parts)
 
     def source_of(self, instance: Json) -> str:
         return str(instance.get(str(self.description.media)) or instance["prompt"])

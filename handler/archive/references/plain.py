@@ -6,6 +6,8 @@ from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import transformers
+
 from ...descriptions import TaskDescription
 from ...messages import Json
 from ...models.classes import model_class
@@ -18,7 +20,7 @@ from ...weights.configs import CONFIG, Config, read_config
 from ...weights.formats import stored_tensor_names
 from .base import Reference
 from .files import SourceFiles
-from .with_peft import apply_adapter, switch_off_adapter
+from .with_peft import apply_adapter, switch_off_adapter, unquantize_saved_layers
 
 SAMPLE_TEXTS = (
     "The capital of France is",
@@ -85,6 +87,10 @@ class TransformersReference(Reference):
         self.doubts += apply_adapter(model, self.adapter)
         return model
 
+    def make_pipeline(self, task: str, **preprocessors: Any) -> Any:
+        device = None if getattr(self.model, "hf_device_map", None) else self.model.device
+        return transformers.pipeline(task, self.model, device=device, **preprocessors)
+
     def _grow_vocabulary(self, model: Any) -> None:
         """PEFT leaves that to its caller."""
         table = model.get_input_embeddings()
@@ -131,6 +137,8 @@ class TransformersReference(Reference):
 
     def _read(self, auto_class: Any, *arguments: Any, **options: Any) -> Any:
         model, report = auto_class.from_pretrained(*arguments, output_loading_info=True, **options)
+        if self.adapter and getattr(model, "is_quantized", False):
+            unquantize_saved_layers(model, self.adapter)
         # The head of the pretraining task lies outside the modules of a classifier.
         tops = {name for each in (model, model.base_model) for name, _ in each.named_children()}
         inside = [name for name in report["unexpected_keys"] if name.partition(".")[0] in tops]

@@ -42,6 +42,20 @@ def apply_adapter(model: Any, folder: Path) -> list[str]:
     ]
 
 
+def unquantize_saved_layers(model: Any, folder: Path) -> None:
+    """PEFT cannot load a whole layer, such as a head, into one of bitsandbytes. Training had it plain too."""
+    from peft import load_peft_weights
+
+    tensors = load_peft_weights(str(folder), "cpu")
+    dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
+    for name, layer in list(model.named_modules()):
+        weight, bias = (tensors.get(f"base_model.model.{name}.{part}") for part in ("weight", "bias"))
+        if weight is not None and type(layer).__module__.startswith("bitsandbytes."):
+            plain = nn.Linear(weight.shape[1], len(weight), bias is not None, layer.weight.device, dtype)
+            plain.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
+            model.set_submodule(name, plain)
+
+
 def switch_off_adapter(models: Iterable[nn.Module]) -> None:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
