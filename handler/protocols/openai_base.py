@@ -48,13 +48,22 @@ def without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def model_names(served: Json) -> list[str]:
-    """What `model` may say. The first is what a request gets by default."""
-    if DEFAULT_ADAPTER not in served["adapters"]:
-        return list(dict.fromkeys([served["model"], *served["adapters"]]))
+def default_name(served: Json) -> str:
+    """The name of what a request without `model` gets."""
     # An archive's name stands for all that it holds. The base's own name never stands for an adapter.
-    first = DEFAULT_ADAPTER if served["base_model"] else served["model"]
-    return list(dict.fromkeys(filter(None, [first, BASE_MODEL, served["base_model"], *served["adapters"]])))
+    return (
+        DEFAULT_ADAPTER if DEFAULT_ADAPTER in served["adapters"] and served["base_model"] else served["model"]
+    )
+
+
+def model_names(served: Json) -> list[str]:
+    """The values of `model` that get an answer. The default comes first."""
+    if DEFAULT_ADAPTER in served["adapters"]:
+        first, of_base = [default_name(served)], [BASE_MODEL, served["base_model"]]
+    else:
+        first, of_base = [], [served["model"]]
+    names = [*first, *(of_base if served["serves_base"] else ()), *served["adapters"]]
+    return list(dict.fromkeys(filter(None, names)))
 
 
 class OpenAiCodec(Codec):
@@ -88,21 +97,20 @@ class OpenAiCodec(Codec):
         options |= {name: value for name in askers if (value := getattr(fields, name))}
         self.trace = call.trace
         self.created = int(time.time())
-        self.model = fields.model or model_names(served)[0]
+        self.model = fields.model or default_name(served)
         self.choices = fields.n
         return fields, options | self._adapter(served)
 
     def _adapter(self, served: Json) -> Json:
-        names = model_names(served)
         if self.model in (BASE_MODEL, *served["adapters"]):
             return {"adapter": self.model}
-        if self.model == names[0]:
+        if self.model == default_name(served):
             return {}
         if self.model == served["base_model"]:
             return {"adapter": BASE_MODEL}
         if served["adapter_root"]:
             return {"adapter": self.model}
-        raise UnknownModel.named(self.model, names)
+        raise UnknownModel.named(self.model, model_names(served))
 
     def fan_out(self, inputs: list[Json], options: Json, seed: int | None) -> None:
         """Make `n` instances of each input. With a seed, each choice gets the next one."""
@@ -155,7 +163,7 @@ class OneModel(Models):
     def __init__(self, body: Json, call: Call) -> None:
         super().__init__(body, call)
         name = call.route.removeprefix(MODEL_ROUTE)
-        if name not in (*self._names, BASE_MODEL):
+        if name not in self._names and not (name == BASE_MODEL and call.served["serves_base"]):
             raise UnknownModel.named(name, self._names)
         self._names = [name]
 

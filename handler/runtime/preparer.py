@@ -76,7 +76,7 @@ class Preparer:
             options = options.model_copy(update={"adapter": None if name == BASE_MODEL else name})
             return Waiting(job, options, options.adapter)
         if self._root is None:
-            choices = abridge([BASE_MODEL, *self._adapters], most=20)
+            choices = abridge([*([] if self._merged else [BASE_MODEL]), *self._adapters], most=20)
             raise BadRequest(f"unknown adapter '{shown(name)}'; choose from: {choices}", "adapter")
         return Waiting(job, options, root_name=self._root.name_of(name))
 

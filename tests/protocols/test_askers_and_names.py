@@ -8,7 +8,7 @@ from marula.protocols.garden import GARDEN_ROUTE
 from marula.runtime import Runtime
 from marula.settings import Settings
 from marula.worker.service import Service
-from tests import tiny
+from tests import tiny, tiny_classifiers, tiny_encoders
 from tests.servers import ask
 
 SHORT = {"max_tokens": 1}
@@ -65,6 +65,25 @@ def test_the_bases_own_name_means_the_base(runtime, tiny_llama):
         == by_its_name
         == tiny.reference_texts(tiny_llama, ["Elephants walk"], 6)[0]
     )
+
+
+def test_a_base_with_an_adapter_merged_into_it_is_not_listed(tiny_llama, tmp_path):
+    adapter = tiny.lora(tiny_llama, tmp_path, init_lora_weights="pissa")
+    service = Service(tiny_encoders.start(tiny_llama, adapter=str(adapter)))
+    assert [each["id"] for each in ask(service, b"", "/v1/models")[1]["data"]] == ["default"]
+    assert [ask(service, b"", f"/v1/models/{name}")[0] for name in ("default", "base")] == [200, 404]
+    for name, status in {"": 200, "default": 200, "base": 400, str(tiny_llama): 400}.items():
+        assert ask(service, CHAT | {"model": name}, "/v1/chat/completions")[0] == status
+
+
+def test_a_base_without_a_head_is_not_listed_and_no_adapter_takes_its_place(tmp_path):
+    base = tiny_classifiers.classifier(tmp_path / "base", head=False)
+    tiny_classifiers.classifier_lora(base, tmp_path / "lora", num_labels=1)
+    adapters = {"ranker": str(tmp_path / "lora")}
+    service = Service(tiny_encoders.start(base, task="text-classification", adapters=adapters))
+    assert [each["id"] for each in ask(service, b"", "/v1/models")[1]["data"]] == ["ranker"]
+    body = {"query": "a", "documents": ["b"]}
+    assert [ask(service, body | {"model": name}, "/rerank")[0] for name in ("ranker", "")] == [200, 400]
 
 
 def test_a_tokenizer_of_single_bytes_starts(tmp_path):
