@@ -23,7 +23,7 @@ from .descriptions import TASKS
 from .errors import UsageError
 from .registry import QUANTIZATION_MODES
 from .storage import Fetcher, default_cache_dir
-from .storage.media import MediaReader
+from .storage.media import MAX_MEDIA_BYTES, MediaReader
 
 GARDEN_TASKS = {
     "causal-language-modeling-lora": "text-generation",
@@ -112,6 +112,8 @@ class Settings(BaseModel):
     allowed_hosts: str = ""
     # The URL and gs:// prefixes under which a request may name an image or a sound. Commas part them.
     media_prefixes: str = ""
+    # The largest body for a task that reads a file. The default is OpenAI's limit for a recording.
+    max_upload_mib: int = Field(25, ge=1, le=MAX_MEDIA_BYTES >> 20)
     max_queue: int = Field(256, ge=1)
     client_timeout: float = Field(60, gt=0)
     step_timeout: float = Field(1800, gt=0)

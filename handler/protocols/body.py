@@ -28,6 +28,15 @@ def check_body_size(size: int) -> None:
         raise TooLarge(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB; send it in parts")
 
 
+def check_upload_size(size: int, most_mib: int) -> None:
+    """For a task that reads a file. JSON must pass `check_body_size` too."""
+    if size > most_mib << 20:
+        raise TooLarge(
+            f"the upload is over the limit of {most_mib} MiB, which MARULA_MAX_UPLOAD_MIB sets; "
+            "compress the file, or send less of it"
+        )
+
+
 def check_reply_size(size: int) -> None:
     if size > MAX_REPLY_BYTES:
         raise TooLarge(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB; ask for less at a time")

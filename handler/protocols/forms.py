@@ -9,7 +9,7 @@ from urllib3 import encode_multipart_formdata
 
 from ..errors import BadRequest
 from ..messages import Json
-from .body import MAX_BODY_BYTES, check_body_size, read_body
+from .body import read_body
 
 MAX_PARTS = 256
 # The parts that hold a file. TorchServe's clients call it `data`.
@@ -18,7 +18,6 @@ FILE_FIELDS = ("file", "image", "audio", "data")
 
 def read_upload(raw: bytes, media: str, as_instances: bool) -> Json:
     """The body of a request to a task that takes `media`. As for JSON, its bytes tell what it is."""
-    check_body_size(len(raw))
     start = raw[:1024].decode(json.detect_encoding(raw), errors="replace").lstrip()
     if not start or start.startswith(("{", "[")):
         return read_body(raw)
@@ -53,7 +52,7 @@ def _form(raw: bytes) -> tuple[list[bytes], Json]:
     fields: Json = {}
     try:
         boundary = raw[:1024].lstrip().partition(b"\r\n")[0].removeprefix(b"--").decode()
-        in_memory = {"spool_limit": MAX_BODY_BYTES, "memory_limit": MAX_BODY_BYTES}
+        in_memory = {"spool_limit": len(raw), "memory_limit": len(raw)}
         for part in MultipartParser(io.BytesIO(raw), boundary, part_limit=MAX_PARTS, **in_memory):
             if part.name in FILE_FIELDS:
                 files.append(part.raw)

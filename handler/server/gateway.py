@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ..errors import MarulaError, Overloaded, Unavailable
 from ..failures import explain
 from ..protocols.base import server_sent_events
-from ..protocols.body import write_body
+from ..protocols.body import check_body_size, check_upload_size, write_body
 from ..protocols.garden import GARDEN_ROUTE
 from ..protocols.openai_base import MODEL_ROUTE
 from ..protocols.routes import PREDICT_ROUTE, ROUTES, format_of_route
@@ -122,8 +122,9 @@ class Gateway:
 
     async def _relay(self, route: str, request: web.Request) -> web.StreamResponse:
         started = time.monotonic()
-        self._admit()
-        async with self._uploads.body(request) as body:
+        takes_files = self._admit().served["media"]
+        check_upload = functools.partial(check_upload_size, most_mib=self._settings.max_upload_mib)
+        async with self._uploads.body(request, check_upload if takes_files else check_body_size) as body:
             backend = self._admit()
             self.open_requests += 1
             try:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -24,6 +24,7 @@ _STALL_BYTES, _STALL_SECONDS = 64 * 1024, 1.0
 @dataclass(eq=False)
 class _Upload:
     timeout: asyncio.Timeout
+    check_size: Callable[[int], None]
     size: int = 0
     advanced: float = field(default_factory=time.monotonic)
     parts: list[bytes] = field(default_factory=list)
@@ -36,10 +37,12 @@ class Uploads:
         self._unfinished: set[_Upload] = set()
 
     @contextlib.asynccontextmanager
-    async def body(self, request: web.Request) -> AsyncIterator[bytes]:
+    async def body(
+        self, request: web.Request, check_size: Callable[[int], None] = check_body_size
+    ) -> AsyncIterator[bytes]:
         """The body, whose size counts against the budget until the block ends."""
-        check_body_size(request.content_length or 0)
-        upload = _Upload(asyncio.timeout(None))
+        check_size(request.content_length or 0)
+        upload = _Upload(asyncio.timeout(None), check_size)
         try:
             yield await self._read(request, upload)
         finally:
@@ -70,7 +73,7 @@ class Uploads:
         upload.parts.append(part)
         upload.size += len(part)
         self._open_bytes += len(part)
-        check_body_size(upload.size)
+        upload.check_size(upload.size)
         budget = MAX_OPEN_BYTES + (_RESERVE_BYTES if upload.size <= _SMALL_BYTES else 0)
         while self._open_bytes > budget:
             since = time.monotonic() - _STALL_SECONDS

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from ..protocols.body import MAX_BODY_BYTES
+from ..storage.media import MAX_MEDIA_BYTES
 
 MANIFEST_FILE = "MAR-INF/MANIFEST.json"
 ENTRY_FILE = "marula_handler.py"
@@ -74,5 +74,6 @@ def private_properties(port: int, worker_port: int) -> Mapping[str, str | int]:
         "number_of_netty_threads": 1,
         "netty_client_threads": 1,
         "decode_input_request": "false",
-        "max_request_size": 2 * MAX_BODY_BYTES,
+        # The gateway holds the limits. No body that passes it is larger than a file may be.
+        "max_request_size": 2 * MAX_MEDIA_BYTES,
     }

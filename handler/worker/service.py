@@ -10,7 +10,7 @@ from ..errors import MarulaError, ModelError, UsageError
 from ..failures import explain
 from ..messages import Event, Json, Request
 from ..protocols.base import Call
-from ..protocols.body import read_body, write_body
+from ..protocols.body import check_upload_size, read_body, write_body
 from ..protocols.forms import read_upload
 from ..protocols.predict import listed_instances
 from ..protocols.routes import PREDICT_ROUTE, format_of, format_of_route, is_predict_route, takes_body
@@ -83,8 +83,11 @@ class Service:
 
     def _read(self, raw: bytes, call: Call, reply: Reply) -> Turns[Request]:
         """This runs on the intake's threads. The step loop sees `reply` again only at its first event."""
-        media = call.served["media"]
-        body = read_upload(raw, media, is_predict_route(call.route)) if media else read_body(raw)
+        if media := call.served["media"]:
+            check_upload_size(len(raw), self._runtime.settings.max_upload_mib)
+            body = read_upload(raw, media, is_predict_route(call.route))
+        else:
+            body = read_body(raw)
         if len(raw) > SMALL_BYTES:
             yield None
         hooked = self._hooks and is_predict_route(call.route) and "instances" in body

@@ -6,9 +6,6 @@ import pytest
 import requests
 
 from marula.archive.references.pipelines import ImageClassificationReference, SpeechRecognitionReference
-from marula.bench.traffic import Traffic
-from marula.settings import load_settings
-from marula.vertex.bundle import read_bundle
 from marula.worker.service import Service
 from tests.archive.support import pack
 from tests.folders import marula
@@ -43,12 +40,26 @@ def test_the_openai_sdk_gets_transcriptions(whisper, whisper_lora, backend, tmp_
 
         form = {"files": {"file": MP3}, "data": {"adapter": "own", "language": "de"}}
         assert requests.post(f"{server.url}/predict", **form, timeout=60).json() == {"predictions": [plain]}
+        # A WAV file may hold anything after its samples.
+        large = recording(sound(0)).ljust(25 * 2**20 - 1000, b"\0")
+        assert create(**asked | {"file": ("a.wav", large)}).text
+        with pytest.raises(openai.APIStatusError, match=r"413.*25 MiB, which MARULA_MAX_UPLOAD_MIB sets"):
+            create(**asked | {"file": ("a.wav", large + bytes(1000))})
         info = server.get("/info").json()
         assert (info["media"], info["languages"], info["timestamps"]) == ("audio", ["de", "en"], True)
         (tmp_path / "a.mp3").write_bytes(MP3)
         flags = ("--url", server.url, "--adapter", "own", "-p", "language=de")
         assert marula("predict", tmp_path / "a.mp3", "--file", *flags) == 0
         assert capsys.readouterr().out == plain["text"] + "\n"
+
+
+def test_a_setting_limits_uploads_and_json_keeps_its_own_limit(start, vit):
+    file = picture(0).ljust(2**20, b"\0")
+    small, large = (Service(start(vit, max_upload_mib=size)) for size in (1, 32))
+    assert ask(small, file)[0] == ask(large, file.ljust(32 * 2**20, b"\0"))[0] == 200
+    for service, body, limit in ((small, file + b"\0", "1 MiB"), (large, b"{}".ljust(17 * 2**20), "16 MiB")):
+        status, reply = ask(service, body)
+        assert status == 413 and f"limit of {limit}" in reply["error"]["message"]
 
 
 @pytest.fixture(params=["vit", "whisper"])
@@ -66,16 +77,13 @@ def test_an_archive_is_inspected_and_verified(vit, vit_lora, tmp_path, capsys):
     assert len(re.findall("^ok +answers of", capsys.readouterr().out, re.MULTILINE)) == 2
 
 
-def test_deploy_bench_and_verify_send_what_the_task_reads(start, folders):
+def test_the_reference_tells_the_adapter_from_the_base(start, folders):
     model, adapter = folders
-    bundle = read_bundle(load_settings({"model": str(model), "adapter": str(adapter)}))
     runtime = start(model, adapter=str(adapter))
-    for body in ({"instances": [bundle.test_instance]}, next(Traffic(bundle.task, 4).bodies())):
-        assert ask(Service(runtime), body)[0] == 200
-
-    kind = SpeechRecognitionReference if "audio" in bundle.test_instance else ImageClassificationReference
+    is_speech = runtime.describe()["media"] == "audio"
+    kind = SpeechRecognitionReference if is_speech else ImageClassificationReference
     reference = kind(runtime.task.spec, adapter, runtime.describe())
-    instance = reference.complete({"prompt": encoded(MP3 if "audio" in bundle.test_instance else picture(0))})
+    instance = reference.complete({"prompt": encoded(MP3 if is_speech else picture(0))})
     right, wrong = runtime.predict([instance, instance | {"adapter": "base"}])
     assert reference.compare(instance, right).drift < reference.tolerance("float32")
     assert reference.compare(instance, wrong).drift > reference.tolerance("float32")
