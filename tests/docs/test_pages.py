@@ -49,7 +49,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_changelog_starts_with_this_release():
-    newest = (manual.ROOT / "CHANGELOG.md").read_text(encoding="utf-8").split("\n## ")[1]
+    sections = (manual.ROOT / "CHANGELOG.md").read_text(encoding="utf-8").split("\n## ")[1:]
+    newest = next(each for each in sections if not each.startswith("Unreleased"))
     assert newest.startswith(__version__)
     assert f"(docs/archive-format.md) {FORMAT}" in newest
 
