@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from .descriptions import TASKS
-from .errors import UsageError
+from .errors import UsageError, first_fault
 from .registry import QUANTIZATION_MODES
 from .storage import Fetcher, default_cache_dir
 from .storage.media import MAX_MEDIA_BYTES, MediaReader
@@ -219,9 +219,8 @@ def load_settings(
     try:
         settings = Settings(**values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        origin = origins.get(str(fault["loc"][0])) if fault["loc"] else None
+        place, reason = first_fault(error)
+        origin = origins.get(place.partition(".")[0])
         raise UsageError(f"{origin}: {reason}" if origin else reason) from None
     if "hooks" in packed and settings.hooks != packed["hooks"]:
         raise UsageError(f"the archive has hooks of its own; leave {origins['hooks']} out, or pack it again")

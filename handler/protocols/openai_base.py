@@ -5,7 +5,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..errors import BadRequest, MarulaError, TooLarge
+from ..errors import BadRequest, MarulaError, TooLarge, first_fault
 from ..messages import Json
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER
 from .base import Call, Codec
@@ -83,9 +83,8 @@ class OpenAiCodec(Codec):
         try:
             fields = shape.model_validate(without_nulls(body))
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"]))
-            raise BadRequest(fault["msg"].removeprefix("Value error, "), place) from None
+            place, reason = first_fault(error)
+            raise BadRequest(reason, place) from None
         extra = fields.model_extra or {}
         options = {
             name: value for name, value in extra.items() if value not in self.idle_values.get(name, ())

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from ..errors import ModelError
+from ..errors import ModelError, first_fault
 from ..storage import Source
 from .configs import CONFIG, Config, check_config_size, source_config
 
@@ -188,7 +188,5 @@ def _checked(shape: type[_T], value: Any, place: str) -> _T:
     try:
         return TypeAdapter(shape).validate_python(value)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise ModelError(
-            f"{place} cannot be used: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
-        ) from None
+        field, reason = first_fault(error)
+        raise ModelError(f"{place} cannot be used: {field}: {reason}") from None
