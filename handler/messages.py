@@ -24,6 +24,10 @@ class LazyJson(ABC):
         """About how many bytes they have."""
 
 
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def without_lazy(fields: Json) -> Json:
     """A delta or a result with plain lists in it."""
     return {

@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from ..errors import ModelError, first_fault
+from ..messages import without_nulls
 from ..settings import DEFAULT_ADAPTER, Settings
 from ..storage import FolderSource
 from ..weights.configs import ADAPTER_CONFIG, Config, read_config
@@ -65,7 +66,7 @@ class AdapterConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, values: Any) -> Any:
-        return {k: v for k, v in values.items() if v is not None} if isinstance(values, dict) else values
+        return without_nulls(values) if isinstance(values, dict) else values
 
     @model_validator(mode="after")
     def _patterns_compile(self) -> Self:

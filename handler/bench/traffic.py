@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..descriptions import describe
-from ..messages import Json
+from ..messages import Json, without_nulls
 from ..storage.media_samples import usual_input
 from .prose import passage
 
@@ -39,7 +39,7 @@ class Traffic:
                 fields = {"context": fields["prompt"], "question": passage(draw, min(8, words))}
             if output == "text":
                 fields |= {"max_tokens": self.max_tokens, "ignore_eos": True, "stream": True}
-            fields = {name: value for name, value in (fields | self.parameters).items() if value is not None}
+            fields = without_nulls(fields | self.parameters)
             if self.openai_model is None:
                 yield {"instances": [fields | ({"adapter": adapter} if adapter else {})]}
             else:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from ..errors import BadRequest, MarulaError
-from ..messages import Event, Json
+from ..messages import Event, Json, without_nulls
 from ..traces import Trace
 from .body import LazyArrays
 
@@ -67,8 +67,7 @@ class Codec(ABC):
     def error_body(cls, error: MarulaError) -> Json:
         """The body of a refusal, and the last event of a stream that broke."""
         place = {"index": error.index, "field": error.field} if isinstance(error, BadRequest) else {}
-        known = {name: value for name, value in place.items() if value is not None}
-        return {"error": {"code": error.status, "message": str(error)} | known}
+        return {"error": {"code": error.status, "message": str(error)} | without_nulls(place)}
 
 
 class Info(Codec):

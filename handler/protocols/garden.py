@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import BadRequest
-from ..messages import Json
+from ..messages import Json, without_nulls
 from .base import Call
 from .predict import Predict
 
@@ -37,8 +37,7 @@ class Garden(Predict):
             raise BadRequest("must be true or false", "raw_response")
         if raw:
             self._raw.add(index)
-        given = {name: value for name, value in fields.items() if value is not None}
-        options = _DEFAULTS.get(self._output, {}) | given
+        options = _DEFAULTS.get(self._output, {}) | without_nulls(fields)
         return {name: value for name, value in options.items() if name in self.call.served["options"]}
 
     def prediction(self, result: Json, index: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..errors import BadRequest, MarulaError, TooLarge, first_fault
-from ..messages import Json
+from ..messages import Json, without_nulls
 from ..settings import BASE_MODEL, DEFAULT_ADAPTER
 from .base import Call, Codec
 from .body import MAX_INSTANCES, write_body
@@ -42,10 +42,6 @@ class Body(BaseModel):
 
 
 _Body = TypeVar("_Body", bound=Body)
-
-
-def without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def default_name(served: Json) -> str:

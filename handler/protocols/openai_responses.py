@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from ..errors import BadRequest, MarulaError
-from ..messages import Event, Json
+from ..messages import Event, Json, without_nulls
 from .base import Call, TypedEvent
-from .openai_base import Body, OpenAiCodec, without_nulls
+from .openai_base import Body, OpenAiCodec
 from .openai_response_input import NO_STATE, chat_messages, chat_tool
 from .openai_text import WHOLE_CONTEXT
 

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar, Literal
 
-from ..messages import Json
+from ..messages import Json, without_nulls
 from .base import Call
-from .openai_base import Body, OpenAiCodec, without_nulls
+from .openai_base import Body, OpenAiCodec
 
 
 class _TokenizeBody(Body):

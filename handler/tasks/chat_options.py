@@ -13,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from ..messages import without_nulls
+
 MAX_TOOLS = 512
 
 
@@ -24,9 +26,7 @@ class _Lenient(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {name: value for name, value in given.items() if value is not None}
+        return without_nulls(given) if isinstance(given, dict) else given
 
 
 class ImageUrl(_Lenient):

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ...errors import UsageError, first_fault
-from ...messages import Json
+from ...messages import Json, without_nulls
 from ...storage import Fetcher
 from ...tasks.chat_options import Message
 from ..rows import Rows, known_fields
@@ -69,7 +69,7 @@ class Examples:
             fields = {"text": row.value} if isinstance(row.value, str) else known_fields(row.value, _COLUMNS)
             for name in fields.keys() & _STRUCTURED:
                 fields[name] = self._decoded(row.line, name, fields[name])
-            self._rows[row.line] = {name: value for name, value in fields.items() if value is not None}
+            self._rows[row.line] = without_nulls(fields)
         if not self._rows:
             raise UsageError(f"{uri} holds no rows")
 
@@ -119,8 +119,7 @@ class Examples:
             raise self.fault(line, "it has an image, and only text is scored")
         # A template may read keys of its own, such as `thinking`.
         turns = [
-            {key: value for key, value in turn.items() if value is not None}
-            | read.model_dump(exclude_none=True)
+            without_nulls(turn) | read.model_dump(exclude_none=True)
             for turn, read in zip(turns, chat.messages, strict=True)
         ]
         answers = [
