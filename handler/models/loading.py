@@ -16,7 +16,7 @@ from ..adapters.merging import MergedAdapter, merge_adapter
 from ..descriptions import TaskDescription
 from ..errors import ModelError
 from ..kernels.linear import pack_linears
-from ..kernels.memory import keep_freed_memory
+from ..kernels.memory import keep_freed_memory, weights_end_to_end
 from ..quantization.base import QuantizationMode, choose_mode, stored_config
 from ..storage import FolderSource
 from ..transformers_internals import weight_conversions
@@ -63,6 +63,7 @@ def load_for(task: TaskDescription, spec: ModelSpec, repack: bool = True, stock:
     return loaded
 
 
+@weights_end_to_end()
 def load(
     auto_class: Any,
     spec: ModelSpec,

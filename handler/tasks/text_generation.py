@@ -64,7 +64,7 @@ class TextGeneration(Task):
         self._jobs = EngineJobs(self.engine)
         self._answered: dict[Job, Json] = {}
         # A cap on the whole length fits any context, where `max_tokens` might not.
-        length = len(tokenizer.encode(self.warm_up_instance["prompt"])) + 8
+        length = len(tokenizer.encode(self.warm_up_instance["prompt"])) + 2
         vars(self)["warm_up_instance"] = self.warm_up_instance | {"max_length": length}
 
     def describe(self) -> Json:

@@ -8,6 +8,7 @@ from torch import nn
 
 from marula.kernels.cpu.matrix import PanelMatrix
 from marula.kernels.linear import OneDnnLinear, PackedLinear, join_linears, pack_linears, repacked_linear
+from marula.kernels.memory import weights_end_to_end
 from marula.torch_internals import onednn_has_bfloat16
 from tests.kernels.weight_cases import QUANTIZED, random_weights
 
@@ -111,6 +112,18 @@ def test_joined_layers_answer_side_by_side_and_still_work_alone(widths):
     assert isinstance(joined, PanelMatrix)
     torch.testing.assert_close(joined(x), expected)
     torch.testing.assert_close(torch.cat([layer(x) for layer in layers], dim=1), expected)
+
+
+def test_neighbours_join_with_no_copy_and_no_later_join_spoils_an_earlier_one():
+    layers, x = nn.ModuleList(nn.Linear(96, 64) for _ in range(4)), torch.randn(7, 96)
+    alone = [layer(x) for layer in layers]
+    with weights_end_to_end():
+        pack_linears(layers)
+    first = layers[0].matrix.panels.data_ptr()
+    joins = {order: join_linears([layers[each] for each in order]) for order in ((0, 1), (3, 1), (2, 0, 3))}
+    assert joins[0, 1].panels.data_ptr() == first
+    for order, joined in joins.items():
+        torch.testing.assert_close(joined(x), torch.cat([alone[each] for each in order], dim=1))
 
 
 @pytest.mark.skipif(not onednn_has_bfloat16(), reason="oneDNN has no bfloat16 here")

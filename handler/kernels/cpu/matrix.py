@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..formats import FP8, Weights, split_nibbles
-from ..memory import reserve
+from ..memory import joined, release_mapped_pages, reserve_weights
 from .gemm import gemm_kernel
 from .target import HAS_BFLOAT16_DOT, HAS_FLOAT16_LOADS, LANES, PANEL, thread_count
 from .tile import (
@@ -46,6 +46,8 @@ class PanelMatrix:
     experts: int = 1
     # Which of the panels' outputs are real, where a join left padding between its parts.
     kept: Tensor | None = None
+    # Another matrix then reads these panels too.
+    in_a_join: bool = False
 
     def __post_init__(self) -> None:
         self._hold(self.panels)
@@ -145,10 +147,12 @@ class PanelMatrix:
         """One matrix with the outputs of all, if they are alike. The parts become views of it."""
         if len({(part.layout, part.in_features, part.group) for part in parts}) > 1:
             return None
-        shape = (sum(len(part.panels) for part in parts), parts[0].panels.shape[1])
-        panels = torch.cat([part.panels for part in parts], out=reserve(shape, torch.uint8, huge=True))
+        panels = joined([part.panels for part in parts])
         for part, view in zip(parts, panels.split([len(part.panels) for part in parts]), strict=True):
+            if not part.in_a_join and part.panels.data_ptr() != view.data_ptr():
+                release_mapped_pages(part.panels)
             part._hold(view)
+            part.in_a_join = True
         kept = None
         if any(part.out_features % PANEL for part in parts[:-1]):
             starts = accumulate((part.padded_outputs for part in parts), initial=0)
@@ -251,7 +255,9 @@ def _after_scales(steps: Tensor, scales: Tensor) -> Tensor:
 
 def _after_biases(steps: Tensor, bias: Tensor | None) -> Tensor:
     header = 4 * PANEL
-    panels = reserve((len(steps), header + steps[0].numel() * steps.element_size()), torch.uint8, huge=True)
-    panels[:, :header].view(torch.float32)[:] = 0 if bias is None else _in_panels(bias[:, None])[..., 0]
+    panels = reserve_weights(len(steps), header + steps[0].numel() * steps.element_size())
     panels[:, header:].view(steps.dtype).unflatten(1, steps.shape[1:]).copy_(steps)
+    # Second, so that all threads have shared the page faults.
+    if bias is not None:
+        panels[:, :header].view(torch.float32)[:] = _in_panels(bias[:, None])[..., 0]
     return panels
