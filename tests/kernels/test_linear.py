@@ -131,3 +131,10 @@ def test_onednn_layer():
     weight, bias, x = (torch.randn(shape).bfloat16() for shape in ((70, 96), (70,), (2, 3, 96)))
     assert drift(OneDnnLinear(weight, bias)(x), x.double() @ weight.double().T + bias) < 1e-2
     assert torch.equal(OneDnnLinear(weight, bias).dense_weight(), weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [7, 8, 30])
+def test_rows_that_would_share_a_cache_set(dtype, rows):
+    weight, x = torch.randn(40, 2048).to(dtype), torch.randn(rows, 2048).to(dtype)
+    assert drift(PanelMatrix.of_floats(weight, None, True)(x), x.double() @ weight.double().T) < 1e-5

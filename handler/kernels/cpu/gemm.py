@@ -15,8 +15,10 @@ from .tile import BFLOAT16_PAIRS, CACHE_LINE, INT4, INT8, STEP_BYTES, STEP_DEPTH
 _SHARE_BYTES = 128 * 1024
 # A single tile reads each weight once, so it takes long runs and prefetches this far ahead in them.
 _STREAMING_BYTES = 1280
-# Fewer inputs than this are narrowed sooner than other threads are woken.
+# Fewer inputs than this are staged sooner than other threads are woken.
 _PARALLEL_INPUTS = 16384
+# Addresses this far apart share a set of the first-level cache, which holds at least so many lines.
+_CACHE_WAY_BYTES, _CACHE_WAYS = 4096, 8
 _INT16_MAX = np.float32(32767)
 _TINY = np.float32(1e-30)
 
@@ -47,20 +49,22 @@ def gemm_kernel(layout: int) -> Callable[..., None]:
         groups: int,
     ) -> None:
         stride = 2 * group * groups + 4 * groups * is_integer if narrows else 4 * width
-        # The first word counts the work that threads have claimed, and narrowed inputs follow it.
-        scratch = np.empty(8 + narrows * (rows * stride + 7) // 8, np.int64)
+        # A tile's rows would all fall in one set of the first-level cache, and evict each other.
+        aliased = stride % _CACHE_WAY_BYTES == 0 and min(rows // max(count, 1), TILE_ROWS) >= _CACHE_WAYS
+        stride += CACHE_LINE * aliased
+        staged = narrows or aliased
+        # The first word counts the work that threads have claimed, and staged inputs follow it.
+        scratch = np.empty(8 + staged * (rows * stride + 7) // 8, np.int64)
         scratch[0] = 0
-        inputs = np.int64(scratch.ctypes.data) + 64 if narrows else x
-        if narrows:
+        inputs = np.int64(scratch.ctypes.data) + 64 if staged else x
+        if staged:
             if rows * width < _PARALLEL_INPUTS:
                 for each in range(rows):
-                    _narrow_row(
-                        x + 4 * width * each, inputs + stride * each, width, group, groups, is_integer
-                    )
+                    _stage_row(layout, x + 4 * width * each, inputs + stride * each, width, group, groups)
             else:
                 for unsigned in prange(rows):
                     at = np.int64(unsigned)
-                    _narrow_row(x + 4 * width * at, inputs + stride * at, width, group, groups, is_integer)
+                    _stage_row(layout, x + 4 * width * at, inputs + stride * at, width, group, groups)
         out_stride, steps = 4 * PANEL * panels, group // step_depth
         longest = panels if rows - count < TILE_ROWS else _SHARE_BYTES // panel_bytes
         share = max(1, min(longest, panels, count * panels // (8 * threads)))
@@ -105,16 +109,25 @@ def _segment(segments: int, index: int, rows: int) -> tuple[int, int, int]:
 
 
 @routine
-def _narrow_row(x: int, out: int, width: int, group: int, groups: int, is_integer: bool) -> None:
-    """Write a float32 row as bfloat16, or as int16 followed by its groups' scales."""
-    if not is_integer:
+def _stage_row(layout: int, x: int, out: int, width: int, group: int, groups: int) -> None:
+    """Write a float32 row as it is, as bfloat16, or as int16 followed by its groups' scales."""
+    if layout == BFLOAT16_PAIRS:
         _round(floats(x), shorts(out), width)
+        return
+    if layout != INT8 and layout != INT4:
+        _copy(floats(x), floats(out), width)
         return
     scales = floats(out + 2 * group * groups)
     for index in range(groups):
         first = group * index
         scales[index] = _quantize(floats(x + 4 * first), shorts(out + 2 * first), min(group, width - first))
     # The padding of the inputs stays unwritten: its weights are the integer zero.
+
+
+@routine
+def _copy(source: Any, target: Any, width: int) -> None:
+    for k in range(width):
+        target[k] = source[k]
 
 
 @routine
