@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -54,6 +55,8 @@ def specify(sources: Sources, gpu_id: int | None, owns_process: bool) -> ModelSp
 
     if owns_process:
         devices.limit_threads()
+        # Texts are tokenized one at a time, and handing one to a thread pool takes as long as the work.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     settings, config = sources.settings, read_config(sources.model / CONFIG)
     device = devices.choose_device(settings.device, gpu_id)
     dtype = devices.choose_dtype(settings.precision, device, config.get("dtype") or config.get("torch_dtype"))

@@ -1,107 +1,118 @@
 """Attention with no KV cache, over texts that lie end to end. A thread takes one text's head at a time."""
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .kv_cache import whole_panels
-from .scalars import ONE, claim, exp, floats, keep_alive, larger, longs
+from .scalars import ONE, claim, exp, floats, keep_alive, longs
 from .target import PANEL, TILE_ROWS, kernel, routine, thread_count
 from .tile import CACHE_LINE, FLOAT32, tile
+from .vectors import (
+    VECTOR_BYTES,
+    add,
+    broadcast,
+    largest_lane,
+    load,
+    maximum,
+    multiply,
+    store,
+    sum_of_lanes,
+)
 
-_NO_SCORE = np.float32(-1e30)
+_NO_SCORE, _ZERO = np.float32(-1e30), np.float32(0)
+# Weights that small count for nothing, and as subnormal numbers they would be slow.
+_NEGLIGIBLE = np.float32(-60)
 
 
 @routine
-def _gather(sources: Any, count: int, size: int, scale: Any, keys: int, values: int) -> None:
-    """Write a head's scaled keys as panels, and its values as rows of whole panels."""
-    (key, key_stride), (value, value_stride) = sources
-    width, last_panel = whole_panels(size), floats(keys + 4 * size * (whole_panels(count) - PANEL))
-    for index in range(size * PANEL):
-        last_panel[index] = 0
+def _gather(key: Any, value: Any, count: int, size: int, keys: int, values: int) -> None:
+    """Write a head's keys and values as panels. Lanes past `count` keep older keys, and are masked."""
     for token in range(count):
-        source = floats(key + token * key_stride)
+        source = floats(key[0] + token * key[1])
         target = floats(keys + 4 * (token // PANEL * PANEL * size + token % PANEL))
         for index in range(size):
-            target[index * PANEL] = source[index] * scale
-        source, target = floats(value + token * value_stride), floats(values + 4 * width * token)
-        for index in range(size):
-            target[index] = source[index]
+            target[index * PANEL] = source[index]
+        for offset in range(0, 4 * size, VECTOR_BYTES):
+            store(values + offset * count + token * VECTOR_BYTES, load(value[0] + token * value[1] + offset))
 
 
 @routine
-def _softmax_row(scores: Any, visible: int, padded: int) -> Any:
-    """Turn scores into weights, and return their sum. Whole panels vectorize with no remainder."""
-    for index in range(visible, padded):
-        scores[index] = _NO_SCORE
-    peak, total = _NO_SCORE, np.float32(0)
-    for index in range(padded):
-        peak = larger(peak, scores[index])
-    for index in range(padded):
-        weight = exp(scores[index] - peak)
-        scores[index] = weight
-        total += weight
-    for index in range(visible, padded):
-        scores[index] = 0
-    return total
+def _exponentiate(scores: int, rows: int, padded: int, seen: int, causal: int, scale: Any) -> None:
+    """Rows are short, so only `exp` is left to Numba's vectorizer, as one loop over them all."""
+    stride = 4 * padded
+    for row in range(rows):
+        own, peaks = scores + row * stride, broadcast(_NO_SCORE)
+        for index in range(seen - causal * (rows - 1 - row), padded):
+            floats(own)[index] = _NO_SCORE
+        for at in range(own, own + stride, VECTOR_BYTES):
+            peaks = maximum(peaks, load(at))
+        shift = broadcast(-largest_lane(peaks))
+        for at in range(own, own + stride, VECTOR_BYTES):
+            store(at, multiply(add(load(at), shift), broadcast(scale)))
+    weights = floats(scores)
+    for index in range(rows * padded):
+        weights[index] = exp(weights[index]) if not weights[index] < _NEGLIGIBLE else _ZERO
 
 
 @routine
-def _attend_head(query: Any, out: Any, count: int, size: int, causal: int, scratch: Any) -> None:
-    zeros, totals, sums, scores, keys, values = scratch
-    width, tiles = whole_panels(size), (count + TILE_ROWS - 1) // TILE_ROWS
+def _normalize(weights: int, padded: int, out: int, size: int) -> None:
+    totals = broadcast(_ZERO)
+    for at in range(weights, weights + 4 * padded, VECTOR_BYTES):
+        totals = add(totals, load(at))
+    share = broadcast(ONE / sum_of_lanes(totals))
+    for at in range(out, out + 4 * size, VECTOR_BYTES):
+        store(at, multiply(load(at), share))
+
+
+@routine
+def _attend_head(head: Any, count: int, size: int, causal: int, scale: Any, scratch: Any) -> None:
+    (query, key, value, out), (zeros, scores, keys, values) = head, scratch
+    _gather(key, value, count, size, keys, values)
+    tiles, nothing = (count + TILE_ROWS - 1) // TILE_ROWS, (zeros, 0)
     for number in range(tiles):
         first = number * count // tiles
         rows = (number + 1) * count // tiles - first
         seen = first + rows if causal else count
-        padded, own = whole_panels(seen), (query[0] + first * query[1], query[1])
+        padded, queries = whole_panels(seen), (query[0] + first * query[1], query[1])
         for column in range(0, padded, PANEL):
             panel = (keys + 4 * size * column, 4 * PANEL, size, 1)
-            tile(FLOAT32, rows, own, panel, (zeros, 0), (scores + 4 * column, 4 * padded), (zeros, 0))
+            tile(FLOAT32, rows, queries, panel, nothing, (scores + 4 * column, 4 * padded), nothing)
+        _exponentiate(scores, rows, padded, seen, causal, scale)
+        for column in range(0, size, PANEL):
+            panel = (values + 4 * column * count, VECTOR_BYTES, seen, 1)
+            sums = out[0] + first * out[1] + 4 * column
+            tile(FLOAT32, rows, (scores, 4 * padded), panel, nothing, (sums, out[1]), nothing)
         for row in range(rows):
-            visible = first + row + 1 if causal else count
-            floats(totals)[row] = _softmax_row(floats(scores + 4 * padded * row), visible, padded)
-        for column in range(0, width, PANEL):
-            panel = (values + 4 * column, 4 * width, seen, 1)
-            tile(
-                FLOAT32,
-                rows,
-                (scores, 4 * padded),
-                panel,
-                (zeros, 0),
-                (sums + 4 * column, 4 * width),
-                (zeros, 0),
-            )
-        for row in range(rows):
-            source, target = floats(sums + 4 * width * row), floats(out[0] + (first + row) * out[1])
-            share = ONE / floats(totals)[row]
-            for index in range(size):
-                target[index] = source[index] * share
+            _normalize(scores + 4 * padded * row, padded, out[0] + (first + row) * out[1], size)
 
 
 @routine
 def _attend_heads(counter: Any, tensors: Any, texts: Any, shape: Any, scale: float) -> None:
     query, key, value, out = tensors
     (starts, text_count, longest), (heads, group, size, causal) = texts, shape
-    width, padded = whole_panels(size), whole_panels(longest)
-    memory = np.zeros(CACHE_LINE + 2 * PANEL + TILE_ROWS * (width + padded) + 2 * padded * width, np.float32)
+    padded = whole_panels(longest)
+    memory = np.zeros(CACHE_LINE + PANEL + (TILE_ROWS + 2 * size) * padded, np.float32)
     zeros = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
-    sums = zeros + 8 * PANEL
-    scores = sums + 4 * TILE_ROWS * width
+    scores = zeros + 4 * PANEL
     keys = scores + 4 * TILE_ROWS * padded
-    values = keys + 4 * padded * width
-    scratch = (zeros, zeros + 4 * PANEL, sums, scores, keys, values)
+    scratch = (zeros, scores, keys, keys + 4 * size * padded)
     item = claim(counter)
     while item < text_count * heads:
         text, head = divmod(item, heads)
-        start = longs(starts)[text]
-        count = longs(starts)[text + 1] - start
-        sources = (_rows(key, head // group, start), _rows(value, head // group, start))
-        _gather(sources, count, size, np.float32(scale), keys, values)
-        _attend_head(_rows(query, head, start), _rows(out, head, start), count, size, causal, scratch)
+        start, kv_head = longs(starts)[text], head // group
+        own = (
+            _rows(query, head, start),
+            _rows(key, kv_head, start),
+            _rows(value, kv_head, start),
+            _rows(out, head, start),
+        )
+        _attend_head(own, longs(starts)[text + 1] - start, size, causal, np.float32(scale), scratch)
         item = claim(counter)
     keep_alive(memory)
 
@@ -131,12 +142,15 @@ def unpadded_attention(
         or heads % len(key)
     ):
         raise ValueError("the queries, keys and values do not fit each other")
+    if size % PANEL:
+        query, key, value = (pad(each, (0, -size % PANEL)) for each in (query, key, value))
+        return unpadded_attention(query, key, value, lengths, scale, causal)[..., :size]
     out = torch.empty(tokens, heads, size, dtype=torch.float32)
     given = [(each if each.stride(2) == 1 else each.contiguous()).float() for each in (query, key, value)]
     tensors = [
         (each.data_ptr(), 4 * each.stride(0), 4 * each.stride(1)) for each in (*given, out.transpose(0, 1))
     ]
-    starts = np.cumsum([0, *lengths], dtype=np.int64)
+    starts = np.array([0, *accumulate(lengths)], np.int64)
     texts = (starts.ctypes.data, len(lengths), max(lengths))
     _attention(
         sum(tensors, ()), texts, (heads, heads // len(key), size, int(causal)), float(scale), thread_count()

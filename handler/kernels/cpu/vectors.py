@@ -23,9 +23,11 @@ _VECTOR = _VectorType("Vector")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Any) -> ir.Value:
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Any, *fastmath: str) -> ir.Value:
     shape = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), arguments)
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, shape, name), arguments, fastmath=fastmath
+    )
 
 
 @intrinsic
@@ -56,6 +58,38 @@ def broadcast(_: Any, value: Any) -> Any:
 @intrinsic
 def multiply(_: Any, left: Any, right: Any) -> Any:
     return _VECTOR(_VECTOR, _VECTOR), lambda context, builder, signature, arguments: builder.fmul(*arguments)
+
+
+@intrinsic
+def add(_: Any, left: Any, right: Any) -> Any:
+    return _VECTOR(_VECTOR, _VECTOR), lambda context, builder, signature, arguments: builder.fadd(*arguments)
+
+
+@intrinsic
+def maximum(_: Any, left: Any, right: Any) -> Any:
+    """It need not respect NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
+
+    return _VECTOR(_VECTOR, _VECTOR), emit
+
+
+@intrinsic
+def largest_lane(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, f"llvm.vector.reduce.fmax.v{PANEL}f32", ir.FloatType(), arguments, "nnan")
+
+    return types.float32(_VECTOR), emit
+
+
+@intrinsic
+def sum_of_lanes(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        name, zero = f"llvm.vector.reduce.fadd.v{PANEL}f32", ir.FloatType()(0)
+        return _call(builder, name, ir.FloatType(), [zero, *arguments], "reassoc")
+
+    return types.float32(_VECTOR), emit
 
 
 @intrinsic
