@@ -17,7 +17,7 @@ class LazyJson(ABC):
 
     @abstractmethod
     def pieces(self) -> Iterable[bytes]:
-        """Each element's JSON, in ASCII."""
+        """The elements' JSON, in ASCII. A piece is one element, or several with commas between."""
 
     @abstractmethod
     def size(self) -> int:

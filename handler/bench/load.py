@@ -51,7 +51,9 @@ async def _send(session: aiohttp.ClientSession, url: str, payload: bytes, items:
             elif response.content_type == "text/event-stream":
                 await _read_stream(response, sample)
             else:
-                sample.tokens = sum(_token_counts(json.loads(await response.read())))
+                reply = json.loads(text := await response.read())
+                # Searching every number of an embedding would count as the server's time.
+                sample.tokens = sum(_token_counts(reply)) if b'"completion_tokens"' in text else 0
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         sample.error = f"{type(error).__name__}: {error}"
     sample.finished = time.perf_counter()

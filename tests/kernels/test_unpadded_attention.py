@@ -21,3 +21,7 @@ def test_each_text_sees_only_itself(heads, kv_heads, size, causal):
     ]
     found = unpadded_attention(query, key, value, lengths, 0.3, causal).transpose(0, 1)
     torch.testing.assert_close(found, torch.cat(expected, 1), atol=1e-4, rtol=1e-4, equal_nan=True)
+    # A text's last token sees all of it either way.
+    last = torch.tensor(lengths).cumsum(0) - 1
+    pooled = unpadded_attention(query[:, last], key, value, lengths, 0.3, False).transpose(0, 1)
+    torch.testing.assert_close(pooled, found[:, last], atol=1e-5, rtol=1e-5, equal_nan=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -33,40 +33,42 @@ class UnpaddedBatch:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """From [1, heads, tokens, size] to [1, tokens, heads, size]."""
         if not self.pooled_only:
-            return self._attend(query, key, value, scale)
+            return self.attend_kept(query, key, value, scale)
         self.others_done = True
-        output = self._attend(query[0, :, self.pooled, None].transpose(0, 1), key, value, scale)
+        output = self.attend_kept(query[:, :, self.pooled], key, value, scale)
         whole = output.new_zeros(1, query.shape[2], *output.shape[2:])
-        whole[0, self.pooled] = output[:, 0]
+        whole[:, self.pooled] = output
         return whole
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """Pooled queries come as [texts, heads, 1, size], and leave as [texts, 1, heads, size]."""
+    def attend_kept(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """With `pooled_only`, the query and the result hold the pooled tokens alone."""
         pooled = self.pooled_only
-        options: dict[str, Any] = {
-            "scale": scale,
-            "enable_gqa": query.shape[1] != key.shape[1],
-            "is_causal": self.causal and not pooled,
-        }
-        if self.text_by_text and not pooled and key.shape == value.shape and max(self.lengths) <= _SHORT_TEXT:
+        causal = self.causal and not pooled
+        if self.text_by_text and key.shape == value.shape and max(self.lengths) <= _SHORT_TEXT:
             from ...kernels.cpu.unpadded_attention import unpadded_attention
 
             scale = query.shape[3] ** -0.5 if scale is None else scale
-            output = unpadded_attention(query[0], key[0], value[0], self.lengths, scale, self.causal)
+            output = unpadded_attention(query[0], key[0], value[0], self.lengths, scale, causal)
             return output.to(query.dtype)[None]
+        options: dict[str, Any] = {
+            "scale": scale,
+            "enable_gqa": query.shape[1] != key.shape[1],
+            "is_causal": causal,
+        }
+        attend: Callable[..., Tensor] = partial(scaled_dot_product_attention, **options)
         if self.text_by_text:
-            queries = query.split(1) if pooled else query.split(self.lengths, 2)
-            texts = zip(queries, key.split(self.lengths, 2), value.split(self.lengths, 2), strict=True)
-            outputs = [scaled_dot_product_attention(*each, **options) for each in texts]
-            return torch.cat([output.transpose(1, 2) for output in outputs], 0 if pooled else 1)
+            queries = query.split(1 if pooled else self.lengths, 2)
+            outputs = map(attend, queries, key.split(self.lengths, 2), value.split(self.lengths, 2))
+            return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 
         places, real, real_places = (each.to(query.device) for each in self._grid)
         key, value = key[0, :, places].transpose(0, 1), value[0, :, places].transpose(0, 1)
-        query = query if pooled else query[0, :, places].transpose(0, 1)
+        query = (query[0, :, :, None] if pooled else query[0, :, places]).transpose(0, 1)
         # Padding follows a text, so the causal mask hides it already.
-        mask = None if options["is_causal"] else real[:, None, None]
-        output = scaled_dot_product_attention(query, key, value, mask, **options).transpose(1, 2)
-        return output if pooled else output.flatten(0, 1)[real_places][None]
+        rows = (
+            attend(query, key, value, None if causal else real[:, None, None]).transpose(1, 2).flatten(0, 1)
+        )
+        return (rows if pooled else rows[real_places])[None]
 
     @cached_property
     def _grid(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -26,6 +26,8 @@ Batched = Callable[[Sequence[Text]], list[Tensor]]
 
 # Enough to fill the GEMMs, and few enough that answers leave as they are ready.
 _MAX_BATCHED_TOKENS = {"cpu": 512, "mps": 4096, "cuda": 16384}
+# A narrow model takes more tokens, up to this many values a layer, to spread the fixed cost of a step.
+_FEWEST_ACTIVATIONS = 400_000
 # The most that padding may add to a batch's tokens. A GPU would sooner pad than run a small batch.
 _PADDING = {"cpu": 1.15, "mps": 2, "cuda": 2}
 
@@ -44,6 +46,10 @@ class SinglePassExecutor(Generic[Key]):
         self._waiting: dict[Key, Text] = {}
         self.padded = PaddedModel(model, bank, readout)
         self.padded.config.use_cache = False
+        width = getattr(self.padded.config, "hidden_size", None) or _FEWEST_ACTIVATIONS
+        self._max_batched_tokens = max(
+            _MAX_BATCHED_TOKENS[self._device_type], _FEWEST_ACTIVATIONS // max(width, 256)
+        )
         self._exact = model.dtype == torch.float32 and not quantization
         # LongRoPE switches on for a whole batch, once one text is past this length.
         rope = getattr(self.padded.config, "rope_parameters", None) or {}
@@ -100,7 +106,7 @@ class SinglePassExecutor(Generic[Key]):
 
     def _choose(self, texts: Sequence[Text]) -> list[int]:
         """Which of the waiting texts to run now. The first always runs, so none waits for ever."""
-        first, budget = texts[0], _MAX_BATCHED_TOKENS[self._device_type]
+        first, budget = texts[0], self._max_batched_tokens
         unpadded, kind = self._needs_no_padding(first), self._kind(first)
         mates = [index for index in range(1, len(texts)) if self._kind(texts[index]) == kind]
         if not unpadded:

@@ -11,7 +11,6 @@ from ...models.parts.context import ForwardContext
 from ...models.parts.encoder_layer import Attend, EncoderLayer
 from ...models.parts.projection import Projections
 from ...models.parts.trace import Tracer
-from .views import StandIn
 
 
 class FusedLayers:
@@ -28,22 +27,22 @@ class FusedLayers:
         projections = Projections(self._context, trace.input.shape[1], model.dtype, adapter_slots=0)
         found = [EncoderLayer.find(call, self._context, projections, attend) for call in calls]
         parts = [part for part in found if part] if all(found) and len(found) == len(layers) else []
-        self._parts = {part.module: part for part in parts}
+        self.parts = {part.module: part for part in parts}
         self._last = parts[-1] if parts else None
         self._bypassed = {module for part in parts for module in part.bypassed}
-        self._steps_aside = False
-        self.stand_ins = {layer: StandIn(layer, self._run) for layer in self._parts}
+        # Whether they run the batch that has begun.
+        self.active = True
 
     def begin(self, adapters: Iterable[Adapter | None]) -> None:
         """An adapter's hooks run on the linear layers. Where it changes a norm, the plain layers run."""
         self._context.hooked = frozenset(
             each for adapter in filter(None, {*adapters}) for each in adapter.edits
         )
-        self._steps_aside = not self._context.hooked.isdisjoint(self._bypassed)
+        self.active = self._context.hooked.isdisjoint(self._bypassed)
 
-    def _run(self, layer: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._steps_aside:
+    def run(self, layer: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.active:
             return layer(states, *args, **kwargs)
-        part = self._parts[layer]
+        part = self.parts[layer]
         out = part.forward(states)
         return out.to(self._dtype) if part is self._last else out

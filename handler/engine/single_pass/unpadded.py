@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,7 +41,7 @@ class UnpaddedModel:
         self.last_layer = layers[-1]
         self._causal = any(getattr(module, "is_causal", False) for module in self.last_layer.modules())
         self._embeddings = getattr(model.base_model, "embeddings", None)
-        self._device = model.device
+        self._device, self._dtype = model.device, model.dtype
         self.text_by_text = self._device.type == "cpu"
         # Longer texts need the model's own masks.
         windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
@@ -49,10 +50,8 @@ class UnpaddedModel:
         # A pooler takes one token of each row, so it is no part of the trunk.
         pooler = getattr(model.base_model, "pooler", None)
         swaps: dict[nn.Module, nn.Module | None] = {pooler: None} if isinstance(pooler, nn.Module) else {}
-        self.fused = (
-            self._fuse(list(layers if self._readout.per_token else layers[:-1]), traced) if traced else None
-        )
-        swaps |= self.fused.stand_ins if self.fused else {}
+        self.fused = self._fuse(list(layers), traced) if traced else None
+        swaps |= {layer: StandIn(layer, self.fused.run) for layer in layers} if self.fused else {}
         if not self._readout.per_token:
             late = {
                 each: StandIn(each, self._on_pooled_tokens) for each in _beside_attention(self.last_layer)
@@ -74,9 +73,9 @@ class UnpaddedModel:
                 model,
                 layers,
                 lambda attend: model(**inputs, marula_attend=attend),
-                lambda *args: self._batch.attend(*args),
+                lambda *args: self._batch.attend_kept(*args),
             )
-        return fused if fused.stand_ins else None
+        return fused if fused.parts else None
 
     def __call__(self, texts: Sequence[Text]) -> list[Tensor]:
         lengths = [self._tokens_that_count(text) for text in texts]
@@ -103,10 +102,15 @@ class UnpaddedModel:
     def pooled_place(self, text: Text) -> int:
         return self._tokens_that_count(text) - 1 if self._causal else 0
 
-    def _run_last_layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        self._batch.pooled_only = True
-        states: Tensor = layer(*args, **kwargs)
-        self._pooled_states = states[0, self._batch.pooled, None]
+    def _run_last_layer(self, layer: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._batch.pooled_only, pooled = True, self._batch.pooled
+        if self.fused and self.fused.active:
+            part, routing = self.fused.parts[self.last_layer], self._bank.route(self._one_row_each)
+            states = part.run_pooled(states[0], pooled, routing).to(self._dtype)
+            self._pooled_states = states[:, None]
+            return states[None]
+        states = layer(states, *args, **kwargs)
+        self._pooled_states = states[0, pooled, None]
         return states
 
     def _on_pooled_tokens(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -136,12 +140,10 @@ class UnpaddedModel:
         }
         if texts[0].type_ids:
             columns["token_type_ids"] = [text.type_ids for text in texts]
-        return {
-            name: torch.tensor(
-                [[x for row, n in zip(rows, lengths, strict=True) for x in row[:n]]], device=self._device
-            )
-            for name, rows in columns.items()
-        }
+        kept = [[row[:n] for row, n in zip(rows, lengths, strict=True)] for rows in columns.values()]
+        # torch.tensor reads a list five times as slowly.
+        table = np.array([list(itertools.chain(*rows)) for rows in kept], np.int64)
+        return dict(zip(columns, torch.from_numpy(table).to(self._device).split(1), strict=True))
 
     def _tokens_that_count(self, text: Text) -> int:
         """A decoder pools its last token that is no padding, even if the text itself ends in some."""

@@ -1,6 +1,6 @@
 """Attention with no KV cache, over texts that lie end to end. A thread takes one text's head at a time."""
 
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -71,18 +71,20 @@ def _normalize(weights: int, padded: int, out: int, size: int) -> None:
 
 
 @routine
-def _attend_head(head: Any, count: int, size: int, causal: int, scale: Any, scratch: Any) -> None:
+def _attend_head(
+    head: Any, queries: int, count: int, size: int, causal: int, scale: Any, scratch: Any
+) -> None:
     (query, key, value, out), (zeros, scores, keys, values) = head, scratch
     _gather(key, value, count, size, keys, values)
-    tiles, nothing = (count + TILE_ROWS - 1) // TILE_ROWS, (zeros, 0)
+    tiles, nothing = (queries + TILE_ROWS - 1) // TILE_ROWS, (zeros, 0)
     for number in range(tiles):
-        first = number * count // tiles
-        rows = (number + 1) * count // tiles - first
+        first = number * queries // tiles
+        rows = (number + 1) * queries // tiles - first
         seen = first + rows if causal else count
-        padded, queries = whole_panels(seen), (query[0] + first * query[1], query[1])
+        padded, own = whole_panels(seen), (query[0] + first * query[1], query[1])
         for column in range(0, padded, PANEL):
             panel = (keys + 4 * size * column, 4 * PANEL, size, 1)
-            tile(FLOAT32, rows, queries, panel, nothing, (scores + 4 * column, 4 * padded), nothing)
+            tile(FLOAT32, rows, own, panel, nothing, (scores + 4 * column, 4 * padded), nothing)
         _exponentiate(scores, rows, padded, seen, causal, scale)
         for column in range(0, size, PANEL):
             panel = (values + 4 * column * count, VECTOR_BYTES, seen, 1)
@@ -95,7 +97,7 @@ def _attend_head(head: Any, count: int, size: int, causal: int, scale: Any, scra
 @routine
 def _attend_heads(counter: Any, tensors: Any, texts: Any, shape: Any, scale: float) -> None:
     query, key, value, out = tensors
-    (starts, text_count, longest), (heads, group, size, causal) = texts, shape
+    (starts, text_count, longest), (heads, group, size, causal, pooled) = texts, shape
     padded = whole_panels(longest)
     memory = np.zeros(CACHE_LINE + PANEL + (TILE_ROWS + 2 * size) * padded, np.float32)
     zeros = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
@@ -106,13 +108,15 @@ def _attend_heads(counter: Any, tensors: Any, texts: Any, shape: Any, scale: flo
     while item < text_count * heads:
         text, head = divmod(item, heads)
         start, kv_head = longs(starts)[text], head // group
+        count = longs(starts)[text + 1] - start
+        first, queries = (text, 1) if pooled else (start, count)
         own = (
-            _rows(query, head, start),
+            _rows(query, head, first),
             _rows(key, kv_head, start),
             _rows(value, kv_head, start),
-            _rows(out, head, start),
+            _rows(out, head, first),
         )
-        _attend_head(own, longs(starts)[text + 1] - start, size, causal, np.float32(scale), scratch)
+        _attend_head(own, queries, count, size, causal, np.float32(scale), scratch)
         item = claim(counter)
     keep_alive(memory)
 
@@ -133,26 +137,27 @@ def _attention(tensors: Any, texts: Any, shape: Any, scale: float, threads: int)
 def unpadded_attention(
     query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float, causal: bool
 ) -> Tensor:
-    """From [heads, tokens, size], with any strides, to float32 [tokens, heads, size]."""
-    heads, tokens, size = query.shape
-    if (
-        key.shape != value.shape
-        or key.shape[1:] != (sum(lengths), size)
-        or tokens != sum(lengths)
-        or heads % len(key)
-    ):
+    """From [heads, tokens, size], with any strides, to float32 [tokens, heads, size].
+
+    The query may instead hold one token of each text, which attends to all of that text.
+    """
+    heads, rows, size = query.shape
+    starts = np.array([0, *accumulate(lengths)], np.int64)
+    pooled = rows != starts[-1]
+    fits = key.shape == value.shape and key.shape[1:] == (starts[-1], size) and heads % key.shape[0] == 0
+    if not fits or (pooled and (causal or rows != len(lengths))):
         raise ValueError("the queries, keys and values do not fit each other")
     if size % PANEL:
         query, key, value = (pad(each, (0, -size % PANEL)) for each in (query, key, value))
         return unpadded_attention(query, key, value, lengths, scale, causal)[..., :size]
-    out = torch.empty(tokens, heads, size, dtype=torch.float32)
+    out = torch.empty(rows, heads, size, dtype=torch.float32)
     given = [(each if each.stride(2) == 1 else each.contiguous()).float() for each in (query, key, value)]
-    tensors = [
-        (each.data_ptr(), 4 * each.stride(0), 4 * each.stride(1)) for each in (*given, out.transpose(0, 1))
-    ]
-    starts = np.array([0, *accumulate(lengths)], np.int64)
-    texts = (starts.ctypes.data, len(lengths), max(lengths))
+    tensors = [(each.data_ptr(), 4 * each.stride(0), 4 * each.stride(1)) for each in given]
     _attention(
-        sum(tensors, ()), texts, (heads, heads // len(key), size, int(causal)), float(scale), thread_count()
+        (*chain(*tensors), out.data_ptr(), 4 * size, 4 * size * heads),
+        (starts.ctypes.data, len(lengths), max(lengths)),
+        (heads, heads // key.shape[0], size, int(causal), int(pooled)),
+        float(scale),
+        thread_count(),
     )
     return out

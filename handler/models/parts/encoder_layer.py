@@ -1,6 +1,7 @@
 """The post-norm encoder layer of BERT's kin on a CPU: four GEMMs, with one kernel after each."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Self
 
 import torch
@@ -13,7 +14,7 @@ from .projection import Projections
 from .trace import ModuleCall, computes, identical
 
 # From a query, a key and a value of [1, head, token, size], and a scale, to [1, token, head, size].
-Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+Attend = Callable[..., Tensor]
 
 
 class EncoderLayer(Part):
@@ -24,12 +25,12 @@ class EncoderLayer(Part):
     ) -> None:
         super().__init__(call, context)
         *qkv, output, first_norm, up, activation, down, last_norm = _leaves(call)
-        self._qkv = projections.of(*qkv)
+        self._qkv, self._query, self._kv = (projections.of(*each) for each in (qkv, qkv[:1], qkv[1:]))
         self._output, self._up, self._down = (projections.of(each) for each in (output, up, down))
         self._first_norm, self._last_norm = _add_and_norm(first_norm.module), _add_and_norm(last_norm.module)
         self._activate = operations.gelu if computes(activation, nn.functional.gelu) else activation.module
         (attention,) = (each.attention for each in call.walk() if each.attention)
-        self._attend, self._heads = attend, attention.query.shape[1]
+        self._attend, self._head_shape = attend, attention.query.shape[1::2]
         self._scale = attention.options.get("scaling")
         self.bypassed = {each.module for each in call.walk() if not projections.fits(each)}
 
@@ -67,8 +68,24 @@ class EncoderLayer(Part):
 
     def run(self, rows: Tensor) -> Tensor:
         rows = rows.float()
-        query, key, value = self._qkv(rows).view(1, len(rows), 3, self._heads, -1).permute(2, 0, 3, 1, 4)
-        attended = self._attend(query, key, value, self._scale).reshape(len(rows), -1)
+        return self._from_heads(rows, *self._heads(self._qkv(rows)))
+
+    def run_pooled(
+        self, rows: Tensor, pooled: Tensor, on_pooled_rows: AbstractContextManager[object]
+    ) -> Tensor:
+        """The result for the `pooled` rows alone. The others give only their keys and values."""
+        rows = rows.float()
+        key, value = self._heads(self._kv(rows))
+        rows = rows[pooled]
+        with on_pooled_rows:
+            return self._from_heads(rows, *self._heads(self._query(rows)), key, value)
+
+    def _heads(self, projected: Tensor) -> tuple[Tensor, ...]:
+        """Each projection's part, as [1, head, token, size]."""
+        return projected.view(1, projected.shape[0], -1, *self._head_shape).permute(2, 0, 3, 1, 4).unbind()
+
+    def _from_heads(self, rows: Tensor, *qkv: Tensor) -> Tensor:
+        attended = self._attend(*qkv, self._scale).reshape(rows.shape[0], -1).contiguous()
         rows = self._first_norm(rows, self._output(attended))
         return self._last_norm(rows, self._down(self._activate(self._up(rows))))
 

@@ -19,7 +19,7 @@ class Floats(LazyJson):
     def pieces(self) -> Iterable[bytes]:
         values = self._values.astype(np.float64)
         scales = 10.0 ** (_DIGITS - 1 - np.floor(np.log10(np.abs(values) + (values == 0))))
-        return to_json((np.rint(values * scales) / scales).tolist())[1:-1].split(b",")
+        return [to_json((np.rint(values * scales) / scales).tolist())[1:-1]]
 
     def size(self) -> int:
         return (_DIGITS + 5) * len(self._values)

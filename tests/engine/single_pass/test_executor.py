@@ -52,7 +52,7 @@ def test_outputs_are_the_models_own(model_type, kind, batching, tmp_path):
         torch.testing.assert_close(outputs[index], expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["bert", "distilbert", "gpt2", "llama"])
+@pytest.mark.parametrize("model_type", ["roberta-prelayernorm", "gpt2", "llama"])
 def test_the_last_layer_is_spent_on_pooled_tokens_in_plain_calls(model_type, tmp_path):
     folder = tiny_classifiers.classifier(tmp_path, model_type, **DECODER)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)

@@ -5,6 +5,7 @@ import torch
 
 from marula.kernels.cpu import operations
 from marula.models.parts.encoder_layer import EncoderLayer
+from marula.models.parts.projection import Projection
 from tests.tiny_classifiers import classifier, classifier_lora, reference_scores
 from tests.tiny_encoders import start
 
@@ -68,3 +69,12 @@ def test_layers_that_answer_wrongly_are_dropped_with_a_warning(tmp_path, monkeyp
     assert runtime.describe()["batching"] == "packed"
     assert "differ" in runtime.describe()["engine"]["reason"]
     assert_scores(runtime, INSTANCES, reference_scores(folder, INSTANCES))
+
+
+def test_the_last_layer_is_spent_on_pooled_tokens(tmp_path, monkeypatch):
+    runtime, rows, run = start(classifier(tmp_path)), [], Projection.run
+    monkeypatch.setattr(Projection, "run", lambda self, x: rows.append(len(x)) or run(self, x))
+    runtime.predict(INSTANCES)
+    # The first layer's four GEMMs and the last one's keys and values see every token.
+    assert rows == [rows[0]] * 5 + [len(INSTANCES)] * 4
+    assert rows[0] > 10
