@@ -65,6 +65,8 @@ TEXT_TO_IMAGE = TaskDescription(
     layouts=("pipeline",),
     architectures="",
 )
+# How a classifier's refusal of a query begins.
+CANNOT_RERANK = "this model cannot rerank"
 TEXT_CLASSIFICATION = TaskDescription(
     "text-classification",
     "marula.tasks.text_classification:TextClassification",

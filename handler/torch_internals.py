@@ -31,6 +31,18 @@ def copy_with_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Mo
     return twin
 
 
+def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, it lists a shared child under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def with_children(module: nn.Module, children: Mapping[str, nn.Module | None]) -> nn.Module:
+    """A shallow copy with some other children. The original keeps its own."""
+    twin = copy.copy(module)
+    twin._modules = {**module._modules, **children}
+    return twin
+
+
 def has_avx512_bfloat16() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 

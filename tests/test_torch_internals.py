@@ -20,6 +20,5 @@ def test_a_copy_has_tensors_of_its_own():
 
 
 def test_no_other_module_uses_them():
-    private = r"\btorch(\.\w+)*\._[A-Za-z]|(?<!self)\._(parameters|buffers|base)\b"
+    private = r"\btorch(\.\w+)*\._[A-Za-z]|(?<!self)\._(parameters|buffers|modules|base)\b"
     assert modules_matching(private) == {"torch_internals.py"}
-    assert modules_matching(r"\._modules\b") <= {"torch_internals.py", "views.py"}

@@ -145,10 +145,14 @@ def pack_linears(
     for name, module in _submodules(model):
         if (stock := StockExperts.find(module)) and not stock.experts.down_proj.is_meta:
             replaced = [getattr(stock.experts, each) for each in PROJECTIONS]
+            if faithful.get((type(module), replaced[0].shape)) is False:
+                continue
             gate_up, down = (convert(stock.weights(each)) for each in PROJECTIONS)
             packed = stock.replacement(stock.gates_first(gate_up), down, dtype or replaced[0].dtype)
             kind, agrees = (type(module), replaced[0].shape), partial(stock.agrees, packed)
         elif (weight := _plain_weight(module)) is not None and (weight.is_cpu or weight_format):
+            if faithful.get((nn.Linear, weight.shape)) is False:
+                continue
             weights = convert(Weights("float", weight, bias=module.bias))
             replaced, packed = [weight], repacked_linear(weights, dtype or weight.dtype)
             kind, agrees = (nn.Linear, weight.shape), partial(_agrees, packed, weight, module.bias)

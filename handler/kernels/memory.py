@@ -1,4 +1,4 @@
-"""CPU memory that is taken from the system page by page, and given straight back."""
+"""CPU memory: reserving it for weights and caches, and deciding what goes back to the system."""
 
 import contextlib
 import ctypes

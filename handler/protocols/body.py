@@ -33,7 +33,7 @@ def check_upload_size(size: int, most_mib: int) -> None:
     if size > most_mib << 20:
         raise TooLarge(
             f"the upload is over the limit of {most_mib} MiB, which MARULA_MAX_UPLOAD_MIB sets; "
-            "compress the file, or send less of it"
+            f"compress the file, or send less of it. As JSON, it must also fit {MAX_BODY_BYTES >> 20} MiB"
         )
 
 

@@ -59,8 +59,8 @@ class CheckpointMode(QuantizationMode, ABC):
             model = load_with(holders, load, config)
         except Unreadable as reason:
             return self._leave_to_transformers(load, str(reason))
-        while holders.layers:
-            holder = model.get_submodule(name := holders.layers.pop())
+        for name in holders.layers:
+            holder = model.get_submodule(name)
             with self._reading(name, holder, release=not dense):
                 replace_module(
                     model, name, (_dense_linear if dense else _linear)(self._read(holder), self.dtype)

@@ -78,9 +78,9 @@ def load_quantizing(
             gate_up, down = (replace(steps.weights.pop(k), bias=stock.bias(each)) for each, k in keys.items())
             dtype = stock.experts.down_proj.dtype
             replace_module(model, name, stock.replacement(stock.gates_first(gate_up), down, dtype))
-    while steps.weights:
-        key, weights = steps.weights.popitem()
-        layer = model.get_submodule(name := key.removesuffix(".weight"))
+    # In the model's order, so that the layers which share an input lie side by side.
+    for name in [name for name, _ in model.named_modules() if f"{name}.weight" in steps.weights]:
+        weights, layer = steps.weights.pop(f"{name}.weight"), model.get_submodule(name)
         replace_module(model, name, repacked_linear(replace(weights, bias=layer.bias), layer.weight.dtype))
         trim_heap()
     return model

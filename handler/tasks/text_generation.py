@@ -63,7 +63,7 @@ class TextGeneration(Task):
         self._promptings: dict[str | None, Prompting] = {None: Prompting(tokenizer, defaults, *sizes, images)}
         self._jobs = EngineJobs(self.engine)
         self._answered: dict[Job, Json] = {}
-        # A cap on the whole length fits any context, where `max_tokens` might not.
+        # Two tokens run prefill and decode. A cap on the whole length fits any context, unlike `max_tokens`.
         length = len(tokenizer.encode(self.warm_up_instance["prompt"])) + 2
         vars(self)["warm_up_instance"] = self.warm_up_instance | {"max_length": length}
 

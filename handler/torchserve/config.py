@@ -74,6 +74,6 @@ def private_properties(port: int, worker_port: int) -> Mapping[str, str | int]:
         "number_of_netty_threads": 1,
         "netty_client_threads": 1,
         "decode_input_request": "false",
-        # The gateway holds the limits. No body that passes it is larger than a file may be.
+        # The gateway holds the limits. This leaves ample room for the largest upload and its frame.
         "max_request_size": 2 * MAX_MEDIA_BYTES,
     }

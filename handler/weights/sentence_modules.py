@@ -93,6 +93,10 @@ class SentenceModules:
         named = {name: text or "" for name, text in self.settings.prompts.items()}
         return {"query": "", "document": ""} | named
 
+    def prompt(self, name: str | None = None) -> str:
+        """The one of that name, or else the default, if there is one."""
+        return self.prompts.get(name or self.settings.default_prompt_name or "", "")
+
 
 def read_embedder(source: Source) -> SentenceModules | None:
     """None if the folder lists no modules. One that Marula cannot run is refused."""

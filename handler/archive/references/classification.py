@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...descriptions import TEXT_CLASSIFICATION
+from ...descriptions import CANNOT_RERANK, TEXT_CLASSIFICATION
 from ...errors import MarulaError, UsageError
 from ...messages import Json
 from .base import Comparison
@@ -44,7 +44,7 @@ class ClassificationReference(TransformersReference):
             predict([{"query": "Why?", "prompt": "Because.", "truncate": True}])
         except MarulaError as error:
             # Any other error comes again with the samples, and is judged there.
-            if "cannot rerank" in str(error):
+            if CANNOT_RERANK in str(error):
                 return []
         if not is_installed():
             self.doubts.append(f"reranking is not compared, since {INSTALL_ADVICE}")

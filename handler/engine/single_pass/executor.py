@@ -1,6 +1,7 @@
 """Which waiting texts share a step, in the fastest kind of batch that gives this model's own answers."""
 
 import logging
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -26,8 +27,8 @@ Batched = Callable[[Sequence[Text]], list[Tensor]]
 
 # Enough to fill the GEMMs, and few enough that answers leave as they are ready.
 _MAX_BATCHED_TOKENS = {"cpu": 512, "mps": 4096, "cuda": 16384}
-# A narrow model takes more tokens, up to this many values a layer, to spread the fixed cost of a step.
-_FEWEST_ACTIVATIONS = 400_000
+# A step's fixed cost weighs more on a narrow model, so on a CPU that takes twice as many.
+_NARROW_WIDTH = 512
 # The most that padding may add to a batch's tokens. A GPU would sooner pad than run a small batch.
 _PADDING = {"cpu": 1.15, "mps": 2, "cuda": 2}
 
@@ -46,10 +47,11 @@ class SinglePassExecutor(Generic[Key]):
         self._waiting: dict[Key, Text] = {}
         self.padded = PaddedModel(model, bank, readout)
         self.padded.config.use_cache = False
-        width = getattr(self.padded.config, "hidden_size", None) or _FEWEST_ACTIVATIONS
-        self._max_batched_tokens = max(
-            _MAX_BATCHED_TOKENS[self._device_type], _FEWEST_ACTIVATIONS // max(width, 256)
+        narrow = (
+            self._device_type == "cpu"
+            and getattr(self.padded.config, "hidden_size", math.inf) <= _NARROW_WIDTH
         )
+        self._max_batched_tokens = _MAX_BATCHED_TOKENS[self._device_type] * (2 if narrow else 1)
         self._exact = model.dtype == torch.float32 and not quantization
         # LongRoPE switches on for a whole batch, once one text is past this length.
         rope = getattr(self.padded.config, "rope_parameters", None) or {}
@@ -65,7 +67,8 @@ class SinglePassExecutor(Generic[Key]):
         self.batching = "packed" if self.unpadded else "padded" if self._pads else "equal-length"
         self._reason = reasons[-1] if reasons else None
         if self._reason and self.unpadded:
-            log.warning("Running the model's plain layers, which are slower. Once fused, %s", self._reason)
+            self._reason = f"with fused layers, {self._reason}"
+            log.warning("Running the model's plain layers, which are slower: %s", self._reason)
         elif self._reason:
             log.warning(
                 "Running %s batches, which are slower. Without padding, %s", self.batching, self._reason
@@ -128,7 +131,9 @@ class SinglePassExecutor(Generic[Key]):
     def _kind(self, text: Text) -> Hashable:
         """Texts of one kind can share a batch."""
         shape = text.type_ids is None, len(text) > self._rope_switch
-        return shape if self._needs_no_padding(text) else (shape, text.adapter, self._pads or len(text))
+        if not (self.unpadded and self._needs_no_padding(text)):
+            return shape, text.adapter, self._pads or len(text)
+        return shape, not self.unpadded.fused or self.unpadded.fused.suit(text.adapter)
 
     def _checked(self, model: Batched, samples: Sequence[Text], alone: list[Tensor]) -> Batched:
         # As one row, because a lone logit may be near zero.

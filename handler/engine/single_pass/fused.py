@@ -33,12 +33,14 @@ class FusedLayers:
         # Whether they run the batch that has begun.
         self.active = True
 
+    def suit(self, adapter: Adapter | None) -> bool:
+        """An adapter's hooks run on the linear layers. One that changes a norm needs the plain layers."""
+        return adapter is None or self._bypassed.isdisjoint(adapter.edits)
+
     def begin(self, adapters: Iterable[Adapter | None]) -> None:
-        """An adapter's hooks run on the linear layers. Where it changes a norm, the plain layers run."""
-        self._context.hooked = frozenset(
-            each for adapter in filter(None, {*adapters}) for each in adapter.edits
-        )
-        self.active = self._context.hooked.isdisjoint(self._bypassed)
+        distinct = {adapter for adapter in adapters if adapter}
+        self._context.hooked = frozenset(module for adapter in distinct for module in adapter.edits)
+        self.active = all(map(self.suit, distinct))
 
     def run(self, layer: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self.active:

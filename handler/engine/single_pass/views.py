@@ -1,11 +1,11 @@
 """Views of a model: the same weights and code with some modules swapped, while the model stays as it is."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
+from ...torch_internals import children_of, with_children
 from ...transformers_internals import hook_like
 
 
@@ -17,8 +17,8 @@ class StandIn(nn.Module):
         self.original, self._run = module, run
 
     def __getattr__(self, name: str) -> Any:
-        original = self._modules.get("original")
-        return original if name == "original" and original is not None else getattr(original, name)
+        original = super().__getattr__("original")
+        return original if name == "original" else getattr(original, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self.original, *args, **kwargs)
@@ -28,12 +28,11 @@ def view_of(module: nn.Module, swaps: Mapping[nn.Module, nn.Module | None]) -> A
     """Only the modules on the way to a swap are copied, and those shallowly."""
     if module in swaps:
         return swaps[module]
-    children = {
-        name: None if child is None else view_of(child, swaps) for name, child in module._modules.items()
+    changed = {
+        name: own for name, child in children_of(module) if (own := view_of(child, swaps)) is not child
     }
-    if all(children[name] is child for name, child in module._modules.items()):
+    if not changed:
         return module
-    view = copy.copy(module)
-    view._modules = children
+    view = with_children(module, changed)
     hook_like(module, view)
     return view

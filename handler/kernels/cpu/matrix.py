@@ -46,7 +46,7 @@ class PanelMatrix:
     experts: int = 1
     # Which of the panels' outputs are real, where a join left padding between its parts.
     kept: Tensor | None = None
-    # Another matrix then reads these panels too.
+    # Another matrix then reads these panels too, so a later join must not release their pages.
     in_a_join: bool = False
 
     def __post_init__(self) -> None:

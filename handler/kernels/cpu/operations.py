@@ -102,14 +102,18 @@ def act_and_mul(gate_and_up: Tensor, activation: Activation) -> Tensor:
 def fused_add_layer_norm(
     residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> Tensor:
-    """The layer norm of their sum, written over `update`."""
+    """The layer norm of their sum. It may be written over `update`."""
+    if residual.shape != update.shape or not update.shape[1:] == weight.shape == bias.shape:
+        raise ValueError("the rows and the norm do not fit each other")
+    residual, update, weight, bias = (each.float().contiguous() for each in (residual, update, weight, bias))
     addresses = (residual.data_ptr(), update.data_ptr(), weight.data_ptr(), bias.data_ptr())
     rows.fused_add_layer_norm(*addresses, *update.shape, float(eps))
     return update
 
 
 def gelu(x: Tensor) -> Tensor:
-    """In place."""
+    """It may be written over `x`."""
+    x = x.float().contiguous()
     rows.gelu(x.data_ptr(), *x.shape)
     return x
 

@@ -85,7 +85,7 @@ class EncoderLayer(Part):
         return projected.view(1, projected.shape[0], -1, *self._head_shape).permute(2, 0, 3, 1, 4).unbind()
 
     def _from_heads(self, rows: Tensor, *qkv: Tensor) -> Tensor:
-        attended = self._attend(*qkv, self._scale).reshape(rows.shape[0], -1).contiguous()
+        attended = self._attend(*qkv, self._scale).reshape(rows.shape[0], -1).float()
         rows = self._first_norm(rows, self._output(attended))
         return self._last_norm(rows, self._down(self._activate(self._up(rows))))
 

@@ -70,7 +70,8 @@ class Projection(Part):
     def __call__(self, rows: Tensor) -> Tensor:
         """For other parts. Where an adapter has hooks on one of the layers, each is called as a module."""
         if self.context.hooked and not self.context.hooked.isdisjoint(self.layers):
-            return torch.cat([layer(rows) for layer in self.layers], dim=1)
+            outputs = [layer(rows).to(rows.dtype) for layer in self.layers]
+            return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
         return self.run(rows)
 
 

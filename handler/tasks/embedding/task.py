@@ -103,7 +103,7 @@ class Embedding(SinglePassTask[Pooler]):
             raise BadRequest(
                 f"unknown name; choose from: {abridge(list(modules.prompts), 20)}", "prompt_name"
             )
-        prefix = modules.prompts.get(name or modules.settings.default_prompt_name or "", "")
+        prefix = modules.prompt(name)
         if chat := SentenceChat.of(modules.transformer, tokenizer, self.model.config.model_type):
             if not truncate:
                 refuse_far_too_long(variant, given, "prompt")

@@ -64,11 +64,7 @@ class Reranking:
     @property
     def prompt(self) -> str:
         """It goes before the query, or in a system message."""
-        return (
-            self.modules.prompts.get(self.modules.settings.default_prompt_name or "", "")
-            if self.modules
-            else ""
-        )
+        return self.modules.prompt() if self.modules else ""
 
     def result(self, logits: Tensor) -> Json:
         return {"relevance_score": float(self.activation(require_finite(logits[:1])))}

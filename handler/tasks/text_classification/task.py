@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field
 
 from ...adapters.bank import Adapter
-from ...descriptions import TEXT_CLASSIFICATION
+from ...descriptions import CANNOT_RERANK, TEXT_CLASSIFICATION
 from ...engine.single_pass.inputs import Readout, Text
 from ...errors import BadRequest
 from ...messages import Json
@@ -89,7 +89,7 @@ class TextClassification(SinglePassTask[_Head]):
         reranking, count = variant.head.reranking, len(variant.head.labels.names)
         if count != 1 or reranking.refusal:
             reason = reranking.refusal or f"it has {count} outputs, and a reranker has one"
-            raise BadRequest(f"this model cannot rerank: {reason}", "query")
+            raise BadRequest(f"{CANNOT_RERANK}: {reason}", "query")
         variant = replace(variant, context=min(variant.context, reranking.max_length or variant.context))
         if not truncate:
             refuse_far_too_long(variant, query, "query")

@@ -54,11 +54,14 @@ def test_an_adapter_keeps_them_unless_it_trained_a_norm(saved, tmp_path, monkeyp
     trained = classifier_lora(base, tmp_path / "lora", modules_to_save=saved)
     runtime, calls = start(base, adapters={"lora": str(tmp_path / "lora")}), []
     run = EncoderLayer.run
-    monkeypatch.setattr(EncoderLayer, "run", lambda *args: calls.append(1) or run(*args))
+    monkeypatch.setattr(EncoderLayer, "run", lambda *args: calls.append(len(args[1])) or run(*args))
     mixed = [INSTANCES[0], INSTANCES[1] | {"adapter": "lora"}]
     expected = reference_scores(base, INSTANCES[:1]) + reference_scores(base, INSTANCES[1:], trained)
     assert_scores(runtime, mixed, expected)
-    assert bool(calls) != bool(saved)
+    # The base's text keeps its fused layers either way.
+    runtime.predict(mixed[:1])
+    together, alone = calls
+    assert (together == alone) == bool(saved)
 
 
 def test_layers_that_answer_wrongly_are_dropped_with_a_warning(tmp_path, monkeypatch, caplog):
@@ -78,3 +81,20 @@ def test_the_last_layer_is_spent_on_pooled_tokens(tmp_path, monkeypatch):
     # The first layer's four GEMMs and the last one's keys and values see every token.
     assert rows == [rows[0]] * 5 + [len(INSTANCES)] * 4
     assert rows[0] > 10
+
+
+def test_the_callers_autocast_reaches_no_kernel(tmp_path):
+    folder = classifier(tmp_path)
+    runtime = start(folder)
+    runtime.task.executor.unpadded.text_by_text = False
+    with torch.autocast("cpu"):
+        found = runtime.predict(INSTANCES)
+    for result, scores in zip(found, reference_scores(folder, INSTANCES), strict=True):
+        assert result["scores"] == pytest.approx(scores, abs=0.03)
+
+
+def test_layers_quantized_on_load_join_with_no_copy(tmp_path):
+    layer = start(classifier(tmp_path), quantization="int8").task.model.bert.encoder.layer[0]
+    addresses = [each.matrix.panels.data_ptr() for each in layer.modules() if hasattr(each, "matrix")]
+    assert len(addresses) == 6
+    assert addresses == sorted(addresses)
