@@ -12,12 +12,12 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import google_crc32c
 from google.api_core.exceptions import RetryError
 from google.cloud.storage import Blob
 
 from ..errors import StorageError
 from .bucket import STREAMS, explained, open_stream, retry, uri_of, with_checksum
+from .fingerprint import extend_crc32c
 from .progress import Advance, progress
 from .publish import require_free
 from .source import keep_only
@@ -45,13 +45,6 @@ class _Slice:
 
 def is_gzipped(blob: Blob) -> bool:
     return blob.content_encoding == "gzip"
-
-
-def extend_crc32c(crc: int, path: Path, start: int, stop: int) -> int:
-    with path.open("rb", buffering=0) as file:
-        for offset in range(start, stop, 4 * CHUNK):
-            crc = google_crc32c.extend(crc, os.pread(file.fileno(), min(4 * CHUNK, stop - offset), offset))
-    return crc
 
 
 def has_crc32c(blob: Blob, crc: int) -> bool:

@@ -1,10 +1,22 @@
-"""Tells versions of a model apart."""
+"""Tells versions of a file or a model apart."""
 
 import hashlib
 import json
+import os
+from pathlib import Path
 
-from .download import extend_crc32c
+import google_crc32c
+
 from .source import FolderSource, Source
+
+_CHUNK = 2 << 20
+
+
+def extend_crc32c(crc: int, path: Path, start: int, stop: int) -> int:
+    with path.open("rb", buffering=0) as file:
+        for offset in range(start, stop, _CHUNK):
+            crc = google_crc32c.extend(crc, os.pread(file.fileno(), min(_CHUNK, stop - offset), offset))
+    return crc
 
 
 def fingerprint(source: Source) -> str:

@@ -16,7 +16,8 @@ from google.cloud.storage.exceptions import DataCorruption
 from ..errors import StorageError, UsageError
 from . import selection
 from .bucket import TIMEOUT, explained, list_folder, locate, retry, uri_of, with_checksum
-from .download import extend_crc32c, has_crc32c
+from .download import has_crc32c
+from .fingerprint import extend_crc32c
 from .progress import Advance, abridge, progress
 from .replacing import UNFINISHED, model_folders, stale_files
 from .secrets import refuse_secrets

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..storage import FolderSource
-from ..storage.download import extend_crc32c
+from ..storage.fingerprint import extend_crc32c
 from ..storage.selection import is_weights
 from ..storage.shipping import is_read_by_loaders
 from .header import read_header

@@ -47,10 +47,8 @@ class SinglePassExecutor(Generic[Key]):
         self._waiting: dict[Key, Text] = {}
         self.padded = PaddedModel(model, bank, readout)
         self.padded.config.use_cache = False
-        narrow = (
-            self._device_type == "cpu"
-            and getattr(self.padded.config, "hidden_size", math.inf) <= _NARROW_WIDTH
-        )
+        width = getattr(self.padded.config, "hidden_size", None) or math.inf
+        narrow = self._device_type == "cpu" and width <= _NARROW_WIDTH
         self._max_batched_tokens = _MAX_BATCHED_TOKENS[self._device_type] * (2 if narrow else 1)
         self._exact = model.dtype == torch.float32 and not quantization
         # LongRoPE switches on for a whole batch, once one text is past this length.

@@ -215,9 +215,14 @@ def attention_kernel(item_bytes: int) -> Callable[..., None]:
         step: Any, places: Any, shape: Any, cache: Any, rope: Any, scoring: Any, threads: int
     ) -> None:
         rows, kv_heads = step[3], shape[1]
-        for item in prange(rows * kv_heads):
-            kv_head, row = divmod(np.int64(item), rows)
-            rope_and_store(item_bytes, row, kv_head, step, places, shape, cache, rope)
+        # One row is done sooner than other threads are woken.
+        if rows == 1:
+            for head in range(kv_heads):
+                rope_and_store(item_bytes, np.int64(0), head, step, places, shape, cache, rope)
+        else:
+            for item in prange(rows * kv_heads):
+                kv_head, row = divmod(np.int64(item), rows)
+                rope_and_store(item_bytes, row, kv_head, step, places, shape, cache, rope)
         counter = np.zeros(1, np.int64)
         for _thread in prange(threads):
             _attend_tiles(layout, counter, step, places, shape, cache, scoring)

@@ -206,7 +206,7 @@ class PanelMatrix:
         rows, width = x.shape
         if width != self.in_features:
             raise ValueError(f"a layer of {self.in_features} inputs was given {width}")
-        out = x.new_empty((rows, self.padded_outputs))
+        out = x.new_empty(rows, self.padded_outputs)
         if rows:
             gemm_kernel(self.layout)(
                 x.data_ptr(), rows, out.data_ptr(), 0, 1, thread_count(), *self._arguments

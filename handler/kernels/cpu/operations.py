@@ -39,13 +39,14 @@ def allocate(layer: AttentionLayer, blocks: int) -> None:
 
 
 def attention(qkv: Tensor, layer: AttentionLayer, batch: AttentionBatch, rope: Rope | None) -> Tensor:
-    out = torch.empty(qkv.shape[0], layer.heads * layer.value_dim, dtype=torch.float32)
+    qkv = qkv.float()
+    out = qkv.new_empty(qkv.shape[0], layer.heads * layer.value_dim)
     _store_and_attend(qkv, out.data_ptr(), layer.heads, batch.tiles.shape[0], layer, batch, rope)
     return out
 
 
 def store_kv(kv: Tensor, layer: AttentionLayer, batch: AttentionBatch) -> None:
-    _store_and_attend(kv, 0, 0, 0, layer, batch, None)
+    _store_and_attend(kv.float(), 0, 0, 0, layer, batch, None)
 
 
 def _store_and_attend(
@@ -58,7 +59,6 @@ def _store_and_attend(
     rope: Rope | None,
 ) -> None:
     """Rows hold `heads` queries. The casts keep Numba from compiling another kernel for an int or a bool."""
-    qkv = qkv.float()
     count, width = qkv.shape
     cos_sin, pairs, interleaved, query_norm, key_norm, eps = 0, 0, 0, 0, 0, 0.0
     if rope is not None:
