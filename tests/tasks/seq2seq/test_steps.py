@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from marula.errors import BadRequest, MarulaError
+from marula.kernels.cpu.target import PANEL
 from marula.kernels.linear import PackedLinear
 from marula.messages import Request
 from tests import tiny, tiny_seq2seq
@@ -44,7 +45,8 @@ INSTANCES = st.fixed_dictionaries(
 @pytest.fixture(scope="module")
 def cramped(seq2seq_folder):
     """Room for about five blocks of each kind, so that requests wait for one another."""
-    return serve(seq2seq_folder("madlad"), kv_cache_size=5 * 2 * 32 * 2 * 3 * 48 * 4)
+    key_and_value = 16 + max(16, PANEL)
+    return serve(seq2seq_folder("madlad"), kv_cache_size=5 * 2 * 32 * 2 * 3 * key_and_value * 4)
 
 
 @settings(max_examples=25)
