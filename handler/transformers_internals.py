@@ -26,6 +26,12 @@ def uses_attention_interface(model: Any) -> bool:
     return bool(model._can_set_attn_implementation())
 
 
+def keep_encoder_outputs_unexpanded(model: Any) -> None:
+    """`generate` then repeats the decoder's inputs for each beam, but not the encoder's outputs."""
+    expand = model._expand_inputs_for_generation
+    model._expand_inputs_for_generation = lambda **given: expand(**given | {"is_encoder_decoder": False})
+
+
 def patterns_not_in_checkpoint(model: Any) -> list[str]:
     """Regular expressions for the tensors that the model computes for itself."""
     return list(model._keys_to_ignore_on_load_missing or ())

@@ -12,6 +12,7 @@ from ...messages import Json
 from ...storage.audio import AUDIO_FORMATS, MAX_AUDIO_SECONDS, decode_audio, require_decoder
 from ...storage.media_samples import small_input
 from ..base import ModelSpec
+from .beams import share_cross_attention
 from .bridge import MediaOptions, PipelineCall, PipelineTask
 from .executor import Outputs, Work
 
@@ -48,6 +49,8 @@ class SpeechRecognition(PipelineTask):
         super().__init__(spec)
         kind = self.pipelines[None].type
         self._is_whisper, self._is_ctc = kind == "seq2seq_whisper", kind == "ctc"
+        if self._is_whisper:
+            share_cross_attention(self.model)
         # Without timestamps, the answers for a long recording's windows cannot be joined reliably.
         self._has_timestamps = self._is_whisper or self._is_ctc
         self._max_seconds = MAX_AUDIO_SECONDS if self._has_timestamps else WINDOW_SECONDS
@@ -141,9 +144,9 @@ class SpeechRecognition(PipelineTask):
     def _rows(self, options: SpeechOptions) -> int:
         if not self._is_whisper:
             return 1
-        # Each beam has its own copy of the cross-attention cache.
         config, beams = self.model.config, options.num_beams or MAX_BEAMS
-        values = 2 * config.decoder_layers * config.max_source_positions * config.d_model * beams
+        positions = config.max_source_positions + beams * config.max_target_positions
+        values = 2 * config.decoder_layers * config.d_model * positions
         return max(1, min(_MAX_ROWS, _CACHE_BYTES_OF_A_BATCH // (values * self.spec.dtype.itemsize)))
 
 

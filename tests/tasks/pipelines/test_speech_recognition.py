@@ -60,6 +60,13 @@ def test_a_mixed_batch_equals_the_pipeline(runtime, pipelines):
             assert [each["text"] for each in answer["segments"]] == said
 
 
+def test_beams_share_their_recordings_keys(runtime):
+    keys, rows = runtime.task.model.get_decoder().layers[0].encoder_attn.k_proj, []
+    with keys.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
+        runtime.predict([instance(sound(seed), language="de", num_beams=4) for seed in range(3)])
+    assert max(rows) == 3
+
+
 def test_long_recordings_hold_up_no_short_one_and_stop_when_dropped(runtime):
     runtime.submit(Request("long", [instance(sound(seed, 20 * WINDOW)) for seed in range(4)]))
     for _ in range(5):
