@@ -5,6 +5,7 @@ This is what is fetched. `shipping` narrows it to what may leave the machine.
 Names are relative, with forward slashes. Nothing here touches a disk or the network.
 """
 
+import functools
 import json
 import posixpath
 import re
@@ -121,6 +122,8 @@ def indexed_files(name: str, index: bytes) -> set[str]:
     raise ModelError(f"{name} is not an index of weights; save or upload the model again")
 
 
+# The checkpoints of a run repeat the same few names.
+@functools.lru_cache(maxsize=256)
 def _is_private(base: str) -> bool:
     patterns = (TRAINING_STATE, _TRAINING_RECORD, _SECRET_OR_DATA)
     return base.startswith(".") or any(pattern.fullmatch(base) for pattern in patterns)

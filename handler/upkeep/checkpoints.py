@@ -140,7 +140,7 @@ def _examine(path: Path, kind: str, number: int, pointers: list[str]) -> Checkpo
         state = {name: size for name, size in sizes.items() if _is_state(name, kind)}
         _check_written(path, sizes, state)
         model = {name: sizes[name] for name in _model_files(path, sizes, state) if name not in state}
-        saved = max((path / name).stat().st_mtime for name in model if selection.is_weights(name))
+        saved = max(os.stat(f"{path}/{name}").st_mtime for name in model if selection.is_weights(name))
     except (MarulaError, OSError, ValueError, RecursionError, zipfile.BadZipFile) as error:
         flaw = str(error).removesuffix(". Copy it again.").removesuffix(". Copy the model again.")
         return Checkpoint(path, kind, number, size=sum(sizes.values()), flaw=flaw, best=best)
@@ -150,6 +150,7 @@ def _examine(path: Path, kind: str, number: int, pointers: list[str]) -> Checkpo
     )
 
 
+@functools.lru_cache(maxsize=256)
 def _is_state(name: str, kind: str) -> bool:
     if kind == SAMPLES:
         return bool(_SAMPLES_STATE.fullmatch(name))
@@ -192,12 +193,13 @@ def _model_files(path: Path, sizes: dict[str, int], state: Collection[str]) -> s
     if None in lengths or (0 in lengths and any(map(_DEEPSPEED_STATE.fullmatch, state))):
         raise ModelError("its weight files are hollow, so its training state may be the only copy")
     folders = {"", *(each.folder for each in sets)}
-    return weights | {
-        name
-        for name in sizes
-        if posixpath.dirname(name) in folders
-        and (_is_model(name) or _SAVED_WITH_WEIGHTS.fullmatch(posixpath.basename(name)))
-    }
+    return weights | {name for name in sizes if _folder_of_model_file(name) in folders}
+
+
+@functools.lru_cache(maxsize=256)
+def _folder_of_model_file(name: str) -> str | None:
+    folder, base = posixpath.split(name)
+    return folder if _is_model(name) or _SAVED_WITH_WEIGHTS.fullmatch(base) else None
 
 
 def _is_model(name: str) -> bool:
