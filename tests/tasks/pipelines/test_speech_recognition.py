@@ -1,3 +1,5 @@
+import json
+import shutil
 import threading
 
 import peft
@@ -43,13 +45,14 @@ def test_a_mixed_batch_equals_the_pipeline(runtime, pipelines):
         (sound(4), {"initial_prompt": "abc", "max_tokens": 5}, {"prompt_ids": hint, "max_new_tokens": 5}),
         *((sound(seed), {"timestamps": True}, {"return_timestamps": True}) for seed in (5, 6)),
         (sound(7, 2.5 * WINDOW), {"num_beams": 1}, {"num_beams": 1, "return_timestamps": True}),
+        (sound(8, 1.5 * WINDOW), {"num_beams": 3}, {"num_beams": 3, "return_timestamps": True}),
     ]
     cases = [
         (samples, ours | {"adapter": name}, theirs) for samples, ours, theirs in cases for name in pipelines
     ]
     before = runtime.stats()["batches_total"]
     answers = runtime.predict([instance(samples, **ours) for samples, ours, _ in cases])
-    assert runtime.stats()["batches_total"] == before + 10
+    assert runtime.stats()["batches_total"] == before + 12
     assert len({each["text"] for each in answers}) > len(cases) / 2
     for (samples, ours, theirs), answer in zip(cases, answers, strict=True):
         expected = pipelines[ours["adapter"]](samples, **theirs)
@@ -65,6 +68,20 @@ def test_beams_share_their_recordings_keys(runtime):
     with keys.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
         runtime.predict([instance(sound(seed), language="de", num_beams=4) for seed in range(3)])
     assert max(rows) == 3
+
+
+@pytest.mark.parametrize(
+    "defaults",
+    [{"return_timestamps": "word", "alignment_heads": [[0, 1]]}, {"cache_implementation": "static"}],
+    ids=["word-timestamps", "static-cache"],
+)
+def test_beams_follow_a_checkpoints_generation_defaults(start, whisper, tmp_path, defaults):
+    folder = shutil.copytree(whisper, tmp_path / "model")
+    config = folder / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | defaults))
+    pipeline, sounds = transformers.pipeline(TASK, str(folder), device="cpu"), [sound(0), sound(1)]
+    answers = start(folder).predict([instance(each) for each in sounds])
+    assert [each["text"] for each in answers] == [pipeline(each)["text"].strip() for each in sounds]
 
 
 def test_long_recordings_hold_up_no_short_one_and_stop_when_dropped(runtime):
