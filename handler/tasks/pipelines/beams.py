@@ -38,4 +38,4 @@ def _beams_as_queries(
 def _pin_cross_attention(decoder: Any, inputs: Any, output: Any) -> None:
     """A beam only ever takes the place of one of the same recording."""
     if isinstance(cache := output.cache, EncoderDecoderCache):
-        cache.cross_attention_cache.reorder_cache = lambda _: None  # type: ignore[method-assign]
+        cache.cross_attention_cache.reorder_cache = lambda _: None
