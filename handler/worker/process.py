@@ -31,9 +31,9 @@ _POLL_SECONDS = 0.2
 _STDERR = 2
 # A socket's path may be about 100 bytes long.
 _LONGEST_TEMP_ROOT = 60
-# An OpenMP thread spins for some 250 microseconds before it sleeps, which bridges the gaps within a step.
-# The default is 25 times that, and is lost at every barrier while the other thread waits for the same core.
-_SPIN_COUNT = "12000"
+# An OpenMP thread spins for some 60 microseconds before it sleeps, which bridges the gaps within a step.
+# The default is 100 times that, and is lost at every barrier while the other thread waits for the same core.
+_SPIN_COUNT = "3000"
 # Its input closes when this process stops the worker or dies, even by SIGKILL.
 _REAPER = 'read _; kill -s KILL -- "-$1"; rm -rf -- "$2"'
 

@@ -47,7 +47,7 @@ def test_secrets_travel_by_the_environment_alone(server):
 
 
 def test_the_workers_threads_spin_only_briefly(server):
-    assert server.worker().environ()["GOMP_SPINCOUNT"] == "12000"
+    assert server.worker().environ()["GOMP_SPINCOUNT"] == "3000"
 
 
 def test_a_full_queue_gets_429_until_a_place_is_free(server):
